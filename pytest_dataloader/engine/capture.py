@@ -1,0 +1,92 @@
+"""Turns exceptions, stacks and indices into bounded plain data."""
+
+from __future__ import annotations
+
+import operator
+import re
+import traceback
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from ..model.events import ErrorInfo, Frame
+from .graph import is_a, is_array, is_tensor, qualified, safe_repr
+
+#: torch puts a worker's whole traceback in the message, and that must fit.
+_MESSAGE = 20_000
+_FRAMES = 100
+_CHAIN = 8
+
+
+def frames_of(stack: Iterable[tuple[types.FrameType, int]]) -> tuple[Frame, ...]:
+    frames = [
+        Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name, frame.f_code.co_firstlineno)
+        for frame, line in stack
+    ]
+    if len(frames) > _FRAMES:
+        del frames[_FRAMES // 2 : -_FRAMES // 2]
+    return tuple(frames)
+
+
+def current_stack() -> tuple[Frame, ...]:
+    return frames_of(reversed(list(traceback.walk_stack(None))))
+
+
+def describe(error: BaseException, depth: int = 0) -> ErrorInfo:
+    try:
+        message = str(error)
+    except Exception:
+        message = "<its __str__ raised>"
+    notes = vars(error).get("__notes__")
+    if isinstance(notes, list):
+        message = "\n".join([message, *(note for note in notes if isinstance(note, str))])
+    if len(message) > _MESSAGE:
+        message = f"{message[: _MESSAGE // 2]} ... {message[-_MESSAGE // 2 :]}"
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    members = error.exceptions[:3] if is_group and depth < 2 else ()  # type: ignore[attr-defined]
+    return ErrorInfo(
+        type=type(error).__name__,
+        message=message.encode(errors="backslashreplace").decode(),
+        frames=frames_of(traceback.walk_tb(error.__traceback__)),
+        bases=tuple(qualified(kind) for kind in type(error).__mro__),
+        cause=describe(cause, depth + 1) if cause is not None and depth < _CHAIN else None,
+        explicit=error.__cause__ is not None,
+        members=tuple(describe(member, depth + 1) for member in members),
+    )
+
+
+def plain(index: Any, depth: int = 0) -> Any:
+    """The index in builtin types. Raises TypeError if it has no such form."""
+    if type(index) in (int, str, float, bool):
+        return index
+    if is_tensor(index) or is_array(index):
+        return index.tolist()
+    if type(index) in (list, tuple) and depth < 4:
+        return type(index)(plain(item, depth + 1) for item in index)
+    return str(index) if is_a(index, str) else operator.index(index)
+
+
+def plain_request(request: Any, batched: bool) -> tuple[Any, tuple[Any, ...]]:
+    """A sampler's request in builtin types, or None; and its indices, for showing."""
+    try:
+        copy = plain(request)
+        return copy, tuple(copy) if batched else (copy,)
+    except TypeError:
+        many = batched and is_a(request, (list, tuple, range))
+        items = list(request) if many else [request]
+        if all(type(item) is int for item in items):
+            return items, tuple(items)
+        return None, tuple(safe_repr(item) for item in items)
+
+
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
+
+
+def parse_dump(text: str) -> tuple[Frame, ...]:
+    """From faulthandler's output: the stack of the thread that crashed, or else the main one."""
+    stacks = re.split(r"^(?=(?:Current thread|Thread|Stack) .*most recent call first)", text, flags=re.M)
+    current = [stack for stack in stacks if stack.startswith("Current thread")]
+    stack = current[-1] if current and "Fatal Python error" in text else stacks[-1]
+    found = _DUMPED_FRAME.findall(stack)
+    return tuple(Frame(file, int(line), function) for file, line, function in reversed(found))

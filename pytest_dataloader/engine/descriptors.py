@@ -1,0 +1,95 @@
+"""A process's own open files: counted when it runs out, and parted from its parent's."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import os
+import resource
+import stat
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ..model.events import Descriptors
+from .graph import is_a, is_tensor, walk
+from .structure import leaves
+
+#: A failed call has already closed what it opened, so a process at its limit shows a little less.
+_MARGIN = 10
+_MOST_COUNTED = 2**16
+
+
+def open_now() -> list[int]:
+    for folder in ("/proc/self/fd", "/dev/fd"):
+        with contextlib.suppress(OSError):
+            return [int(name) for name in os.listdir(folder)]
+    return []
+
+
+def _kind(descriptor: int) -> tuple[str, str]:
+    mode = os.fstat(descriptor).st_mode
+    target = ""
+    with contextlib.suppress(OSError):
+        target = os.readlink(f"/proc/self/fd/{descriptor}")
+    if target.startswith(("/dev/shm/", "/memfd:")):
+        return "shared-memory tensors", ""
+    if stat.S_ISREG(mode):
+        return "files", target
+    return "pipes" if stat.S_ISFIFO(mode) else "sockets" if stat.S_ISSOCK(mode) else "others", ""
+
+
+def census(roots: Mapping[str, Any]) -> Descriptors | None:
+    """The open files by kind, if the limit is at hand. Opens nothing to find out."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    kinds: Counter[str] = Counter()
+    example = None
+    spare = 0
+    for descriptor in range(min(limit, _MOST_COUNTED)):
+        try:
+            kind, target = _kind(descriptor)
+        except OSError:
+            spare += 1
+            if spare > max(_MARGIN, limit // 4):
+                return None
+            continue
+        kinds[kind] += 1
+        example = target or example
+    return Descriptors(limit, dict(kinds.most_common()), example, _holder(roots)) if kinds else None
+
+
+def _holder(roots: Mapping[str, Any]) -> str | None:
+    """The container with the most open files or shared tensors in it."""
+    counts: Counter[str] = Counter()
+    for path, value in walk(roots):
+        if is_a(value, (list, dict)) and len(value) >= 8:
+            fields = [item for _, item in leaves(value, objects=False)]
+            counts[path] = sum(
+                is_a(item, io.IOBase) or (is_tensor(item) and item.is_shared()) for item in fields
+            )
+    return next((path for path, many in counts.most_common(1) if many >= 8), None)
+
+
+def part_offsets() -> None:
+    """Reopens files that are open for reading, so that reads here move no one else's position."""
+    for descriptor in open_now():
+        with contextlib.suppress(OSError):
+            reading = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if reading and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                position = os.lseek(descriptor, 0, os.SEEK_CUR)
+                own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+                os.lseek(own, position, os.SEEK_SET)
+                os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
+                os.close(own)
+
+
+def offsets(roots: Mapping[str, Any]) -> dict[str, int]:
+    """The system's position in each file that the objects hold open."""
+    found = {}
+    for path, value in walk(roots, code=True, stop=lambda value: is_a(value, io.IOBase)):
+        if is_a(value, io.IOBase):
+            with contextlib.suppress(OSError, ValueError):
+                if value.readable() and value.fileno() > 2:
+                    found[path] = os.lseek(value.fileno(), 0, os.SEEK_CUR)
+    return found

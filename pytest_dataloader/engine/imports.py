@@ -1,0 +1,35 @@
+"""Lets a new interpreter import the modules that the test run loaded by path."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+
+class _ByFile(importlib.abc.MetaPathFinder):
+    def __init__(self, files: Mapping[str, str]) -> None:
+        self._files = files
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if name in self._files:
+            return importlib.util.spec_from_file_location(name, self._files[name])
+        return None
+
+
+class _EmptyParents(_ByFile):
+    """The last resort for the packages above such a module, which may be mere folder names."""
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if any(known.startswith(f"{name}.") for known in self._files):
+            return importlib.machinery.ModuleSpec(name, None, is_package=True)
+        return None
+
+
+def make_importable(files: Mapping[str, str]) -> None:
+    if files:
+        sys.meta_path.insert(0, _ByFile(files))
+        sys.meta_path.append(_EmptyParents(files))

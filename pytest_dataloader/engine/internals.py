@@ -1,0 +1,128 @@
+"""Every use of torch's private names.
+
+A hook whose name this release lacks is left out. `missing` says what is lost with it, and that
+becomes a caveat of the run.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.data.dataloader as _dataloader
+from torch.multiprocessing import reductions as _reductions
+
+Around = Callable[..., Any]
+
+_STORAGE = torch.UntypedStorage
+_KIND = getattr(_dataloader, "_DatasetKind", None)
+_ITERATOR = getattr(_dataloader, "_BaseDataLoaderIter", None)
+_WRAPPER = getattr(getattr(torch, "_utils", None), "ExceptionWrapper", None)
+_ALLOCATORS = ("_new_using_fd_cpu", "_new_using_filename_cpu")
+_SHARERS = ("_share_fd_cpu_", "_share_filename_cpu_")
+
+
+def can_watch_fetches() -> bool:
+    return hasattr(_KIND, "create_fetcher")
+
+
+def can_watch_sharing() -> bool:
+    names = (*_ALLOCATORS, *_SHARERS, "_new_shared_fd_cpu")
+    return all(hasattr(_STORAGE, name) for name in names) and hasattr(_reductions, "StorageWeakRef")
+
+
+def missing() -> list[str]:
+    features = {
+        "the fetch hook: findings name no index, and samples are not compared": can_watch_fetches(),
+        "the allocation hooks: a full /dev/shm is told only from errors": can_watch_sharing(),
+        "the sampler hook: its memory is not attributed": hasattr(_ITERATOR, "_next_index"),
+        "the error hook: errors that a wrapper swallows are missed": hasattr(_WRAPPER, "reraise"),
+    }
+    return [f"torch {torch.__version__} lacks {what}" for what, has in features.items() if not has]
+
+
+def _wrap(owner: Any, name: str, around: Around, *, static: bool = False) -> None:
+    if real := getattr(owner, name, None):
+
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            return around(real, *args, **kwargs)
+
+        setattr(owner, name, staticmethod(hook) if static else hook)
+
+
+def around_create_fetcher(around: Around) -> None:
+    _wrap(_KIND, "create_fetcher", around, static=True)
+
+
+def around_next_index(around: Around) -> None:
+    _wrap(_ITERATOR, "_next_index", around)
+
+
+def around_reraise(around: Around) -> None:
+    _wrap(_WRAPPER, "reraise", around)
+
+
+def around_sharing(allocate: Around, share: Around) -> None:
+    """Hooks a new shared storage and the move of one. `named` is the file_system strategy."""
+    for named in (False, True):
+        _wrap(_STORAGE, _ALLOCATORS[named], functools.partial(allocate, named), static=True)
+        _wrap(_STORAGE, _SHARERS[named], functools.partial(share, named))
+
+
+def storage_on(descriptor: int, size: int) -> Any:
+    return _STORAGE._new_shared_fd_cpu(descriptor, size)
+
+
+def storage_key(storage: Any) -> int:
+    return int(storage._cdata)
+
+
+def weak_storage(storage: Any) -> Any:
+    return _reductions.StorageWeakRef(storage)
+
+
+def reduce_storage(storage: Any) -> Any:
+    return _reductions.reduce_storage(storage)
+
+
+def reduce_tensor(tensor: Any) -> Any:
+    return _reductions.reduce_tensor(tensor)
+
+
+def stream_of(fetcher: Any) -> Any:
+    """A stream fetcher's iterator over the dataset; None for a map-style fetcher."""
+    return getattr(fetcher, "dataset_iter", None)
+
+
+def set_stream(fetcher: Any, iterator: Any) -> None:
+    fetcher.dataset_iter = iterator
+
+
+def set_options(loader: Any, **options: Any) -> None:
+    """Writes options that a loader refuses to have changed after it is built."""
+    if "multiprocessing_context" in options:
+        loader.multiprocessing_context = options.pop("multiprocessing_context")
+    vars(loader).update(options)
+
+
+def take_live_iterator(loader: Any) -> Any:
+    """Detaches the iterator that keeps a loader's persistent workers."""
+    iterator = vars(loader).get("_iterator")
+    vars(loader)["_iterator"] = None
+    return iterator
+
+
+def is_iterator(value: Any) -> bool:
+    return _ITERATOR is not None and issubclass(type(value), _ITERATOR)
+
+
+def pretend_to_be_worker(**info: Any) -> None:
+    """Makes `get_worker_info()` answer in this process."""
+    worker = torch.utils.data._utils.worker
+    worker._worker_info = worker.WorkerInfo(**info)
+
+
+def cuda_is_lost_to_fork() -> bool:
+    return bool(getattr(torch.cuda, "_is_in_bad_fork", bool)())

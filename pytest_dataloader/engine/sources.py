@@ -1,0 +1,112 @@
+"""Turns a source into a loader, and finds the torch `DataLoader` at its heart."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import threading
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..model.errors import UsageError, suggest
+from ..model.plan import Job, Script
+from ..model.settings import DECLARED
+from .graph import is_a, safe_repr, type_name, walk
+
+_FORMS = "a dataset, a DataLoader, or a function of no arguments that returns either"
+_NEEDS_WORKERS = ("prefetch_factor", "persistent_workers", "multiprocessing_context")
+
+
+def _is_loader(value: Any) -> bool:
+    return is_a(value, DataLoader) and "num_workers" in vars(value)
+
+
+def _is_indexed(value: Any) -> bool:
+    indexable = hasattr(type(value), "__getitem__") or hasattr(type(value), "__getitems__")
+    return indexable and not is_a(value, (str, bytes, os.PathLike, IterableDataset, DataLoader))
+
+
+def inner_loaders(value: Any) -> dict[str, Any]:
+    """The real loaders in a loader or a wrapper. A map-style dataset's are its own business."""
+    if is_a(value, (list, tuple, dict)):
+        items = value.values() if is_a(value, dict) else value
+        if not _is_loader(next(iter(items), None)):
+            return {}
+    elif not hasattr(type(value), "__iter__") or (
+        _is_indexed(value) and hasattr(type(value), "__getitems__")
+    ):
+        return {}
+    near = walk({"loader": value}, stop=_is_loader)
+    return {path: item for path, item in near if _is_loader(item) and path.count(".") <= 4}
+
+
+def is_function(source: Any) -> bool:
+    data = _is_indexed(source) or hasattr(type(source), "__iter__")
+    return callable(source) and (isinstance(source, type) or not data)
+
+
+def check_job(job: Job) -> None:
+    """Refuses what can be seen to be wrong before any process starts."""
+    known = list(inspect.signature(DataLoader.__init__).parameters)[2:]
+    for name in job.loader_args:
+        if name in DECLARED:
+            raise UsageError(
+                f"{name} is a setting, not an argument of DataLoader: "
+                f"write @pytest.mark.dataloader({name}=...)"
+            )
+        if name not in known:
+            raise UsageError(f"{name!r} is not an argument of DataLoader; {suggest(name, known)}")
+    for name, callback in (("before_epoch", job.before_epoch), ("step", job.step)):
+        if callback is not None and not callable(callback):
+            raise UsageError(f"{name} must be a function, not {safe_repr(callback)}")
+    if type(job.keep) is not int or job.keep < 0:
+        raise UsageError(f"keep must be a number of batches, such as 2, not {safe_repr(job.keep)}")
+    if isinstance(job.source, Script):
+        if not os.path.isfile(job.source.path):
+            raise UsageError(f"there is no script at {job.source.path!r}")
+    elif is_function(job.source):
+        try:
+            inspect.signature(job.source).bind()
+        except TypeError as error:
+            raise UsageError(f"the source must be {_FORMS}, but it is {error}") from None
+        except ValueError:  # a builtin with no signature
+            pass
+
+
+def build(job: Job) -> tuple[Any, Any]:
+    """What the training loop iterates, and the `DataLoader` inside it; often the same."""
+    made = job.source() if is_function(job.source) else job.source
+    batches_a_stream = bool(job.loader_args) and is_a(made, IterableDataset)
+    inner = {} if batches_a_stream else inner_loaders(made)
+    if len(inner) > 1:
+        raise UsageError(
+            f"{type_name(made)} holds {len(inner)} loaders ({', '.join(list(inner)[:4])}), which "
+            "cannot be varied as one: check each of them"
+        )
+    if inner and job.loader_args:
+        raise UsageError(
+            f"{', '.join(job.loader_args)} can go only with a dataset, and the source is a loader: "
+            "give them to its constructor"
+        )
+    if inner:
+        (loader,) = inner.values()
+        _refuse_threads(loader)
+        return made, loader
+    if not (_is_indexed(made) or is_a(made, IterableDataset)):
+        what = "the source returned" if is_function(job.source) else "the source is"
+        raise UsageError(f"{what} {safe_repr(made)} ({type_name(made)}); it must be {_FORMS}")
+    arguments = dict(job.loader_args)
+    assumed = "num_workers" not in arguments and any(map(arguments.get, _NEEDS_WORKERS))
+    loader = DataLoader(made, **arguments, **({"num_workers": 2} if assumed else {}))
+    return loader, loader
+
+
+def _refuse_threads(loader: Any) -> None:
+    process = getattr(loader.multiprocessing_context, "Process", None)
+    threaded = isinstance(process, type) and issubclass(process, threading.Thread)
+    if threaded or getattr(loader, "worker_method", None) == "thread":
+        raise UsageError(
+            f"{type_name(loader)} uses threads as workers, and a cell varies processes: "
+            "check its dataset, or build it with process workers"
+        )

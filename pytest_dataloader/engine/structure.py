@@ -1,0 +1,193 @@
+"""Takes samples and batches apart by their structure, whichever library made them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..model.events import Print, Prints, TensorInfo
+from ..model.units import whole_pages
+from . import internals
+from .graph import ATOMS, Edge, attributes, is_a, is_array, is_tensor, safe_repr
+
+_DEPTH = 8
+#: A larger array is fingerprinted by this many of its elements, evenly spread.
+_ELEMENTS = 4096
+_FIELDS = 64
+_ROWS = 256
+
+
+def _parts(value: Any, objects: bool) -> Iterable[Edge] | None:
+    if is_a(value, ATOMS) or is_tensor(value) or is_array(value) or _is_image(value):
+        return None
+    if is_a(value, tuple) and hasattr(value, "_fields"):
+        return ((f".{name}", item) for name, item in zip(value._fields, value, strict=False))
+    if is_a(value, (list, tuple)):
+        # A long list of numbers, such as token ids, is one field.
+        if len(value) > 8 and all(is_a(item, ATOMS) for item in value[:9]):
+            return None
+        return ((f"[{position}]", item) for position, item in enumerate(value))
+    if is_a(value, Mapping):
+        return ((f"[{safe_repr(key)}]", item) for key, item in value.items())
+    if hasattr(type(value), "to_dict") and hasattr(type(value), "stores"):  # a graph
+        return ((f".{key}", item) for key, item in value.to_dict().items())
+    own = attributes(value) if objects and not callable(value) else None
+    return ((f".{name}", item) for name, item in own.items()) if own else None
+
+
+def leaves(value: Any, path: str = "", limit: int = 2048, objects: bool = True) -> list[Edge]:
+    """The fields of a sample or batch, each with its expression."""
+    visits = itertools.count()
+
+    def descend(path: str, value: Any, depth: int) -> Iterator[Edge]:
+        try:
+            parts = _parts(value, objects) if depth < _DEPTH else None
+            held = None if parts is None else list(itertools.islice(parts, limit))
+        except Exception:
+            held = None
+        if held is None:
+            yield path, value
+        for step, item in held or ():
+            if next(visits) < 4 * limit:
+                yield from descend(path + step, item, depth + 1)
+
+    return list(itertools.islice(descend(path, value, 0), limit))
+
+
+def _is_image(value: Any) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and is_a(value, module.Image)
+
+
+def tensors_among(fields: Iterable[Edge]) -> tuple[TensorInfo, ...]:
+    """The CPU tensors. A storage that several share counts for the first."""
+    found, seen = [], set()
+    for path, value in fields:
+        if is_tensor(value):
+            try:
+                if value.is_cuda or value.is_meta:
+                    continue
+                storage = value.untyped_storage()
+                key, size = internals.storage_key(storage), value.numel() * value.element_size()
+                held = 0 if key in seen else storage.nbytes()
+                found.append(TensorInfo(path, tuple(value.shape), str(value.dtype), size, held))
+                seen.add(key)
+            except (RuntimeError, NotImplementedError):  # sparse and nested tensors
+                continue
+    return tuple(found)
+
+
+def shared_bytes(tensors: Iterable[TensorInfo]) -> int:
+    return sum(whole_pages(tensor.storage_bytes) for tensor in tensors)
+
+
+def nbytes(sample: Any) -> int:
+    total = 0
+    for _, value in leaves(sample, limit=_FIELDS):
+        if is_tensor(value):
+            total += value.numel() * value.element_size()
+        elif is_array(value):
+            total += value.nbytes
+        elif is_a(value, (list, str, bytes)):
+            total += len(value)
+    return total
+
+
+def _crc(*parts: object) -> int:
+    data = b"|".join(
+        part if isinstance(part, bytes) else str(part).encode(errors="backslashreplace")
+        for part in parts
+    )
+    return zlib.crc32(data) << 32 | zlib.crc32(data[::-1])
+
+
+def _of_numbers(shape: tuple[int, ...], dtype: object, values: list[Any]) -> Print:
+    real = [value for value in values if is_a(value, (int, float)) and abs(value) < 1e300]
+    level = math.fsum(real) / len(real) if real else None
+    head = ", ".join(f"{v:.6g}" if is_a(v, float) else safe_repr(v, 24) for v in values[:4])
+    # hash() of floats is the same in every process, but that of NaN is its address.
+    plain = len(real) == len(values)
+    digest = _crc(shape, dtype, hash(tuple(values)) if plain and min(real, default=0) >= 0 else values)
+    if math.prod(shape) == 1:
+        return Print(digest, "number", head, level)
+    return Print(digest, "array", f"[{head}{', ...' if len(values) > 4 else ''}]", level)
+
+
+def _stride(size: int) -> int:
+    # Odd, so that it does not fall on one column of an image.
+    return 1 if size <= _ELEMENTS else size // _ELEMENTS | 1
+
+
+def fingerprint(value: Any) -> Print:
+    """Equal for equal data in any process. Never changes the value."""
+    try:
+        return _fingerprint(value)
+    except Exception:
+        return Print(0, "opaque", type(value).__name__)
+
+
+def _fingerprint(value: Any) -> Print:
+    if is_tensor(value):
+        tensor = value.as_subclass(torch.Tensor).detach()
+        if tensor.is_nested:
+            tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
+        elif tensor.layout != torch.strided:
+            tensor = tensor.to_sparse().coalesce().values()
+        flat = tensor.reshape(-1)
+        return _of_numbers(tuple(tensor.shape), tensor.dtype, flat[:: _stride(len(flat))].tolist())
+    if is_array(value) and not is_a(value, (str, bytes)):
+        values = value.reshape(-1)[:: _stride(value.size)].tolist()
+        if value.dtype.kind == "O":
+            values = [fingerprint(item).digest for item in values]
+        return _of_numbers(value.shape, value.dtype, values)
+    if is_a(value, (bool, int, float, complex)):
+        return _of_numbers((), "", [value])
+    if is_a(value, (list, tuple)):
+        values = [v if is_a(v, ATOMS) else fingerprint(v).digest for v in value[:_ELEMENTS]]
+        return _of_numbers((len(value),), "", values)
+    if _is_image(value):
+        # Decoding here would hide, or move, an error that belongs to the user's run.
+        pixels = getattr(value, "filename", "") if getattr(value, "tile", None) else value.tobytes()
+        return Print(_crc(value.size, value.mode, pixels), "array", f"image {value.size}")
+    if is_a(value, (bytes, bytearray)):
+        return Print(_crc(bytes(value[:: _stride(len(value))])), "text", safe_repr(value[:40], 40))
+    if is_a(value, (set, frozenset)):
+        value = sorted(fingerprint(item).digest for item in itertools.islice(value, _ELEMENTS))
+    elif not is_a(value, ATOMS) and type(value).__module__.partition(".")[0] not in _PRINTABLE:
+        return Print(0, "opaque", type(value).__name__)
+    return Print(_crc(value), "text", safe_repr(value, 40))
+
+
+#: Modules whose objects print as their value.
+_PRINTABLE = {"pathlib", "datetime", "decimal", "fractions", "uuid"}
+
+
+def prints_of(sample: Any, root: str = "sample") -> Prints:
+    return {path: fingerprint(value) for path, value in leaves(sample, root, _FIELDS)}
+
+
+def rows_of(sample: Any) -> list[Prints]:
+    """The rows of a sample whose fields all have one leading length, as a batch's do."""
+    if is_a(sample, list) and sample and len({type(item) for item in sample}) == 1:
+        if not (is_tensor(sample[0]) or is_array(sample[0]) or is_a(sample[0], list)):
+            return [prints_of(item, "row") for item in sample[:_ROWS]]
+    columns = dict(_columns(sample, "row"))
+    try:
+        (length,) = {len(column) for column in columns.values()}
+        rows = range(length if length <= _ROWS else 0)
+        return [{path: fingerprint(part[row]) for path, part in columns.items()} for row in rows]
+    except Exception:
+        return []
+
+
+def _columns(sample: Any, path: str) -> Iterator[Edge]:
+    parts = _parts(sample, objects=False)
+    for step, item in itertools.islice(parts, _FIELDS) if parts else [("", sample)]:
+        if is_tensor(item) or is_array(item) or is_a(item, list):
+            yield path + step, item

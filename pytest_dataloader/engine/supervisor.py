@@ -1,0 +1,167 @@
+"""Starts one run, follows it, and ends it on every path out. Runs in the test process."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.spawn
+import os
+import pickle
+import select
+import shutil
+import socket
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import psutil
+
+from ..model.errors import UsageError
+from ..model.plan import Job, Plan, Script
+from ..model.trace import Trace
+from . import cuda, pickles, trainer, warden, warm
+from .channel import Channel
+from .memory import Container
+from .output import Relay
+from .probe import Ticket
+from .watch import Watch
+
+_POLL_MS = 20
+#: multiprocessing puts sockets in the run's folder, and a socket's path is short.
+_LONGEST_TEMP = 60
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the caller of a run knows and wants."""
+
+    #: The `time.monotonic()` by which a hang must be diagnosed.
+    deadline: float | None = None
+    progress: Callable[[str], None] | None = None
+    relay_output: bool = True
+
+
+class CannotPickle(Exception):
+    """The job cannot be sent to a fresh trainer."""
+
+
+def supervise(job: Job, plan: Plan, host: Host) -> Trace:
+    # A script with no main guard would otherwise run its checks again in each worker.
+    multiprocessing.spawn._check_not_importing_main()  # type: ignore[attr-defined]
+    began, trace = time.monotonic(), Trace(plan)
+    temp = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="dl-", dir=temp if len(temp) < _LONGEST_TEMP else "/tmp")
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        channel = stack.enter_context(contextlib.closing(Channel(folder)))
+        relays = [
+            stack.enter_context(contextlib.closing(Relay(folder, name)))
+            for name in (("stdout", "stderr") if host.relay_output else ())
+        ]
+        brief = _brief(job, plan, folder)
+        entry = _fresh_entry(job, brief) if plan.fresh else _forked_entry(job, brief)
+        line, theirs = socket.socketpair()
+        stack.enter_context(line)
+        with theirs:
+            pid = _fork()
+            if pid == 0:
+                line.close()
+                warden.run(channel, plan, theirs, entry)
+        stack.callback(_dismiss, pid, line, channel, plan)
+        watch = Watch(channel, trace, _with_relative(brief.container, pid), host.deadline)
+        poller = select.poll()
+        poller.register(line, select.POLLIN)
+        while not watch.is_over():
+            if any(events & select.POLLHUP for _, events in poller.poll(_POLL_MS)):
+                watch.read()
+                raise UsageError(trace.refusal or "the run's warden process was killed")
+            for relay in relays:
+                relay.pass_on()
+            if host.progress:
+                host.progress(f"batch {trace.delivered}" if trace.delivered else "starting")
+        watch.conclude()
+        for relay in relays:
+            relay.pass_on()
+    trace.seconds = time.monotonic() - began
+    return trace
+
+
+def _fork() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    with warnings.catch_warnings():
+        # Python warns of a fork beside threads, and every xdist worker has one.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def _dismiss(pid: int, line: socket.socket, channel: Channel, plan: Plan) -> None:
+    with contextlib.suppress(OSError):
+        line.send(b"x")
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+    # Warm workers are the template's children. It ends them when their trainer is gone.
+    deadline = time.monotonic() + 5
+    while plan.warm and any(map(psutil.pid_exists, channel.pids())) and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+def _brief(job: Job, plan: Plan, folder: str) -> trainer.Brief:
+    door = None
+    if plan.warm:
+        template = warm.template_for(plan.settings.preload)
+        template.wait()
+        door = template.door.fileno()
+    container = Container(forked_workers=plan.cell.start == "fork")
+    if plan.memory_limit and not plan.fresh:
+        container = Container.around_this_process(container.forked_workers)
+    ticket = Ticket(
+        folder,
+        plan,
+        cuda.has_gpu(),
+        job.modules,
+        has_before_epoch=job.before_epoch is not None,
+        in_script=isinstance(job.source, Script),
+    )
+    return trainer.Brief(ticket, container, door)
+
+
+def _with_relative(container: Container, warden_pid: int) -> Container:
+    relatives = container.relatives
+    return replace(container, relatives=(*relatives, warden_pid)) if relatives else container
+
+
+def _forked_entry(job: Job, brief: trainer.Brief) -> Callable[[], NoReturn]:
+    def enter() -> NoReturn:
+        container = _with_relative(brief.container, os.getppid())
+        trainer.run_forked(job, replace(brief, container=container))
+
+    return enter
+
+
+def _fresh_entry(job: Job, brief: trainer.Brief) -> Callable[[], NoReturn]:
+    try:
+        data = pickles.dumps(replace(job, prepare=None))
+    except Exception as error:
+        raise CannotPickle(f"{type(error).__name__}: {error}") from None
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    preparation = multiprocessing.spawn.get_preparation_data("trainer")
+    # That call fixes the test process's start method, which is not ours to fix.
+    multiprocessing.set_start_method(chosen, force=True)
+    for key in ("authkey", "start_method"):
+        preparation.pop(key, None)
+    path = os.path.join(brief.ticket.folder, "job")
+    with open(path, "wb") as file:
+        pickle.dump((brief, preparation, data), file)
+
+    def enter() -> NoReturn:
+        if brief.door is not None:
+            os.set_inheritable(brief.door, True)
+        code = f"import sys, {trainer.__name__} as trainer; trainer.run_fresh(sys.argv[1])"
+        os.execv(sys.executable, [sys.executable, "-c", code, path])
+
+    return enter

@@ -1,0 +1,135 @@
+"""The warm template's own process: imports torch once, then forks a worker for each order."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import importlib
+import os
+import pickle
+import posix
+import resource
+import select
+import signal
+import socket
+import sys
+from typing import NoReturn
+
+from ..shm import tmpfs
+from .warm import NUMBER, Order
+
+
+def main(descriptor: str, path: str, *preload: str) -> None:
+    door = socket.socket(fileno=int(descriptor))
+    sys.path[:] = path.split(os.pathsep)
+    try:
+        for name in ("torch", f"{__package__}.crew", *preload):
+            importlib.import_module(name)
+        # Torch's worker loop and multiprocessing import these at first use.
+        for name in ("numpy.random", "multiprocessing.synchronize", "multiprocessing.resource_sharer"):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+    except Exception as error:
+        door.sendall(f"{type(error).__name__}: {error}".encode()[:4000])
+        return
+    gc.freeze()
+    door.sendall(b"ready")
+    _serve(door)
+    os._exit(0)
+
+
+def _serve(door: socket.socket) -> None:
+    """Each worker has a line to its trainer: its exit code goes out, and a hang-up ends it."""
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    lines: dict[int, socket.socket] = {}
+    while True:
+        poller = select.poll()
+        poller.register(door, select.POLLIN)
+        poller.register(woken, select.POLLIN)
+        for line in lines.values():
+            # Not for input: the worker may still be reading its order from the line.
+            poller.register(line, select.POLLHUP)
+        ready = dict(poller.poll())
+        for pid in [pid for pid, line in lines.items() if line.fileno() in ready]:
+            _kill(pid)
+            lines.pop(pid).close()
+        if woken.fileno() in ready:
+            woken.recv(4096)
+            _reap(lines)
+        if door.fileno() in ready:
+            passed = socket.recv_fds(door, 1, 1)[1]
+            if not passed:
+                for pid in lines:
+                    _kill(pid)
+                return
+            line = socket.socket(fileno=passed[0])
+            if (pid := os.fork()) == 0:
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for other in (door, woken, waker, *lines.values()):
+                    other.close()
+                _become_worker(line)
+            lines[pid] = line
+
+
+def _kill(pid: int) -> None:
+    """Ends a worker and whatever it started."""
+    for send in (os.killpg, os.kill):
+        with contextlib.suppress(OSError):
+            send(pid, signal.SIGKILL)
+
+
+def _reap(lines: dict[int, socket.socket]) -> None:
+    with contextlib.suppress(ChildProcessError):
+        # Not yet collected, so that its number is still its own when its group is ended.
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            _kill(ended.si_pid)
+            status = os.waitpid(ended.si_pid, 0)[1]
+            if line := lines.pop(ended.si_pid, None):
+                with line, contextlib.suppress(OSError):
+                    line.sendall(NUMBER.pack(os.waitstatus_to_exitcode(status)))
+
+
+def _become_worker(line: socket.socket) -> NoReturn:
+    code = 1
+    try:
+        os.setpgid(0, 0)
+        order = _take_order(line)
+        os.chdir(order.folder)
+        os.environ.clear()
+        os.environ.update(order.environment)
+        resource.setrlimit(resource.RLIMIT_NOFILE, order.open_files)
+        sys.argv[:] = ["-c", "--multiprocessing-fork"]
+        exec(order.code, {})
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        posix._exit(code)
+
+
+def _take_order(line: socket.socket) -> Order:
+    """Reads the order, and puts its descriptors at the numbers that they have in the trainer."""
+    (size,) = NUMBER.unpack(line.recv(NUMBER.size, socket.MSG_WAITALL))
+    order: Order = pickle.loads(line.recv(size, socket.MSG_WAITALL))
+    above = max(order.descriptors) + 1
+    waiting = []
+    for _ in order.descriptors:
+        (received,) = socket.recv_fds(line, 1, 1)[1]
+        waiting.append(fcntl.fcntl(received, fcntl.F_DUPFD, above))
+        os.close(received)
+    if order.namespace_of:
+        tmpfs.join(order.namespace_of)
+    with line:
+        line.sendall(NUMBER.pack(os.getpid()))
+    for held, number in zip(waiting, order.descriptors, strict=True):
+        os.dup2(held, number)
+        os.close(held)
+    return order

@@ -1,0 +1,1 @@
+"""Plain data, shared by every process. Imports nothing else of ours, and never torch."""

@@ -1,0 +1,30 @@
+"""The finding codes. They are public: none is ever renamed or removed."""
+
+LOUD = (
+    "dataset-error",
+    "collate-error",
+    "worker-init-error",
+    "sampler-error",
+    "source-error",
+    "traceback-lost",
+    "unpicklable-state",
+    "unpicklable-callable",
+    "unpicklable-batch",
+    "cuda-in-worker",
+    "shm-exhausted",
+    "worker-crash",
+    "hang",
+    "open-files-exhausted",
+    "missing-main-guard",
+)
+#: Found by comparing the cell's samples with those of extra runs.
+COMPARED = (
+    "duplicate-samples",
+    "missing-samples",
+    "duplicate-randomness",
+    "frozen-randomness",
+    "data-mismatch",
+    "stale-worker-state",
+)
+MEMORY = ("worker-memory", "memory-limit")
+CODES = LOUD + COMPARED + MEMORY

@@ -1,0 +1,107 @@
+"""What a user gets back from a cell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .cell import Cell
+from .events import ErrorInfo
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    path: str
+    kind: str
+    verified: bool
+    #: Why it is not verified, or how often a flaky fault occurs.
+    note: str | None = None
+
+
+@dataclass
+class Finding:
+    """A fault. `text` is all that the user sees: one sentence, the evidence and the fix."""
+
+    code: str
+    text: str
+    indices: list[Any] = field(default_factory=list)
+    worker: int | None = None
+    #: What the training loop saw.
+    surfaced_as: str | None = None
+    #: Whether it also occurs with no workers. None where that is not known.
+    without_workers: bool | None = None
+    #: The objects at fault, as expressions such as `dataset.rng`.
+    culprits: list[str] = field(default_factory=list)
+    reproducer: Reproducer | None = None
+    _error: ErrorInfo | None = field(default=None, repr=False)
+    #: Whether the original traceback of `_error` reached the training loop.
+    _reached: bool = field(default=False, repr=False)
+    #: The sampler's request for the batch at fault.
+    _request: Any = field(default=None, repr=False)
+    _field: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    backend: str
+    limit: int | None
+    peak: int
+    #: Pairs of seconds into the run and bytes in use.
+    timeline: list[tuple[float, int]] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True)
+class ProcessMemory:
+    #: None for the trainer.
+    worker: int | None
+    uss: int
+    pss: int
+    gained: int | None
+
+
+@dataclass(frozen=True)
+class Memory:
+    limit: int | None
+    #: The container's total. It is measured only under a `memory` limit.
+    peak: int | None
+    processes: list[ProcessMemory]
+
+
+@dataclass
+class Result:
+    """One cell's run."""
+
+    cell: Cell
+    batches: int
+    seconds: float
+    shm: SharedMemory
+    memory: Memory
+    findings: list[Finding] = field(default_factory=list)
+    #: Findings whose code is in the `ignore` setting.
+    ignored: list[Finding] = field(default_factory=list)
+    #: What weakens a pass.
+    caveats: list[str] = field(default_factory=list)
+    #: "cold" or "warm" in a spawn cell.
+    spawn: str | None = None
+    nodeid: str | None = None
+    steps: list[Any] = field(default_factory=list, repr=False)
+    kept: list[Any] = field(default_factory=list, repr=False)
+    _strict: bool = field(default=False, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings and not (self._strict and self.caveats)
+
+
+class LoaderFailure(AssertionError):
+    """A cell has a finding, or a caveat under `strict`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        if self.result.findings:
+            return "\n\n".join(finding.text for finding in self.result.findings)
+        caveats = "".join(f"\n  - {caveat}" for caveat in self.result.caveats)
+        return f"strict: the run ({self.result.cell}) passed only with caveats\n{caveats}"

@@ -1,0 +1,203 @@
+"""Each setting, declared once. Marker arguments, options and ini keys are derived from here."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+from .codes import CODES
+from .errors import UsageError, suggest
+from .units import parse_size
+
+T = TypeVar("T")
+Parser = Callable[[object], T]
+
+START_METHODS = ("main", "fork", "spawn", "forkserver")
+_FORKSERVER_IS_DEFAULT = sys.version_info >= (3, 14) and sys.platform == "linux"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def choice(noun: str, known: Iterable[str]) -> Parser[str]:
+    def parse(value: object) -> str:
+        if _word(value) not in known:
+            raise ValueError(f"is not {noun}; {suggest(_word(value), known)}")
+        return _word(value)
+
+    return parse
+
+
+def _whole(least: int, most: int = 2**63 - 1, hint: str = "") -> Parser[int]:
+    def parse(value: object) -> int:
+        text = _word(value).replace("_", "")
+        if text.isascii() and text.isdigit() and len(text) < 20 and least <= int(text) <= most:
+            return int(text)
+        span = f"from {least} to {most}" if most < 2**63 - 1 else f"of {least} or more"
+        raise ValueError(f"is not a whole number {span}{hint}")
+
+    return parse
+
+
+def boolean(value: object) -> bool:
+    if _word(value) not in _BOOLEANS:
+        raise ValueError("is neither true nor false")
+    return _BOOLEANS[_word(value)]
+
+
+def _seconds(value: object) -> float:
+    try:
+        seconds = float(_word(value).removesuffix("s"))
+    except ValueError:
+        seconds = 0
+    if not (seconds > 0 and math.isfinite(seconds)):
+        raise ValueError("is not a number of seconds above zero, such as 30 or 2.5")
+    return seconds
+
+
+def _module(value: object) -> str:
+    name = str(value).strip()
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError("is not a module name, such as pandas or PIL.Image")
+    return name
+
+
+def _or_none(parse: Parser[T], word: str = "none") -> Parser[T | None]:
+    return lambda value: None if value is None or _word(value) == word else parse(value)
+
+
+def _list_of(parse: Parser[T], *, may_be_empty: bool = False) -> Parser[tuple[T, ...]]:
+    def parse_all(value: object) -> tuple[T, ...]:
+        items = value if isinstance(value, list | tuple | range) else [value]
+        if isinstance(value, set | frozenset):
+            items = sorted(value, key=str)
+        words = [word for item in items for word in str(item).replace(",", " ").split()]
+        if may_be_empty and [_word(word) for word in words] in ([], ["none"]):
+            return ()
+        if not words:
+            raise ValueError("is empty. Give one value, or several with commas between them")
+        parsed = []
+        for word in words:
+            try:
+                parsed.append(parse(word))
+            except ValueError as error:
+                raise ValueError(f"has {word!r}, which {error}" if words[1:] else error) from None
+        return tuple(dict.fromkeys(parsed))
+
+    return parse_all
+
+
+def _setting(default: T, parse: Parser[Any], form: str, meaning: str) -> T:
+    return field(default=default, metadata={"parse": parse, "form": form, "meaning": meaning})
+
+
+_SIZE = _or_none(parse_size)
+
+
+@dataclass(frozen=True)
+class Settings:
+    start: tuple[str, ...] = _setting(
+        START_METHODS if _FORKSERVER_IS_DEFAULT else START_METHODS[:3],
+        _list_of(choice("a start method", START_METHODS)),
+        "METHODS",
+        "start methods: main, fork, spawn, forkserver (default: main,fork,spawn)",
+    )
+    workers: tuple[int, ...] | None = _setting(
+        None,
+        _or_none(_list_of(_whole(0, 256))),
+        "N[,N]",
+        "worker counts (default: the loader's, or 2 if that is 0)",
+    )
+    prefetch: tuple[int, ...] | None = _setting(
+        None, _or_none(_list_of(_whole(1))), "N[,N]", "prefetch factors (default: the loader's)"
+    )
+    persistent: tuple[bool, ...] | None = _setting(
+        None, _or_none(_list_of(boolean)), "BOOL[,BOOL]", "persistent workers (default: the loader's)"
+    )
+    shm: int | None = _setting(
+        None, _SIZE, "SIZE", "size of /dev/shm, such as 256M (default: no limit)"
+    )
+    ranks: int = _setting(
+        1, _whole(1), "N", "trainers in one container, which share shm and memory (default: 1)"
+    )
+    shm_backend: str = _setting(
+        "auto",
+        choice("a backend", ("auto", "tmpfs", "emulated", "estimated")),
+        "NAME",
+        "how /dev/shm is limited: auto, tmpfs, emulated or estimated (default: auto)",
+    )
+    spawn: str = _setting(
+        "cold",
+        choice("a kind of spawn", ("cold", "warm")),
+        "KIND",
+        "cold, or warm: spawn from a template that has torch imported (default: cold)",
+    )
+    preload: tuple[str, ...] = _setting(
+        (),
+        _list_of(_module, may_be_empty=True),
+        "MODULES",
+        "libraries that the warm template imports besides torch",
+    )
+    epochs: int = _setting(
+        1, _whole(1), "N", "epochs to run; 2 or more adds the checks across epochs (default: 1)"
+    )
+    batches: int | None = _setting(
+        1000,
+        _or_none(_whole(1, hint=", or 'all'"), "all"),
+        "N",
+        "batches per epoch, or all (default: 1000)",
+    )
+    stall: float = _setting(
+        30.0, _seconds, "SECONDS", "seconds without progress that make a hang (default: 30)"
+    )
+    memory: int | None = _setting(
+        None, _SIZE, "SIZE", "limit on trainer, workers and shared memory together (default: none)"
+    )
+    worker_memory: int | None = _setting(
+        None, _SIZE, "SIZE", "private memory that one worker may gain (default: no limit)"
+    )
+    open_files: int | None = _setting(
+        None, _or_none(_whole(16)), "N", "descriptor limit of each process (default: inherited)"
+    )
+    cuda: str = _setting(
+        "auto",
+        lambda value: choice("a CUDA mode", ("auto", "simulate", "off"))(value or "off"),
+        "MODE",
+        "auto, simulate (torch.cuda.is_available() is true) or off (default: auto)",
+    )
+    seed: int = _setting(0, _whole(0), "N", "seeds the trainer (default: 0)")
+    ignore: tuple[str, ...] = _setting(
+        (),
+        _list_of(choice("a finding code", CODES), may_be_empty=True),
+        "CODES",
+        "finding codes that do not fail the test",
+    )
+    strict: bool = _setting(False, boolean, "BOOL", "also fail a run that has caveats")
+    repro_budget: float = _setting(
+        60.0, _seconds, "SECONDS", "seconds spent reducing each fault (default: 60)"
+    )
+
+    def updated(self, values: Mapping[str, object], spell: Callable[[str], str] = str) -> Settings:
+        """These settings with raw values laid over them. `spell` names a key as the user did."""
+        parsed = {}
+        for name, value in values.items():
+            if name not in DECLARED:
+                raise UsageError(f"{spell(name)} is not a setting; {suggest(name, DECLARED)}")
+            try:
+                parsed[name] = DECLARED[name]["parse"](value)
+            except ValueError as error:
+                raise UsageError(f"{spell(name)}: {value!r:.80} {error}") from None
+        return replace(self, **parsed)
+
+    def share(self, limit: int | None) -> int | None:
+        """One rank's part of a limit on the container."""
+        return None if limit is None else max(1, limit // self.ranks)
+
+
+DECLARED = {each.name: each.metadata for each in fields(Settings)}

@@ -1,0 +1,185 @@
+"""Everything that is known about one run, in bounded space."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import events as ev
+from .plan import Plan
+
+#: The batches kept. A fault's cause is among the last ones, and a run may have millions.
+RECENT_BATCHES = 2000
+#: More points than this add nothing to a plot.
+TIMELINE_POINTS = 400
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    """A process at the moment that it died or was found stuck."""
+
+    worker: int
+    phase: ev.Phase
+    indices: tuple[Any, ...] = ()
+    request: Any = None
+    frames: tuple[ev.Frame, ...] = ()
+    code: int | None = None
+    place: ev.Place = field(default_factory=ev.Place)
+
+
+@dataclass(frozen=True)
+class MemoryTotal:
+    """Memory as a container counts it."""
+
+    #: Each process's part, by worker id. The trainer is -1.
+    processes: dict[int, int]
+    shared: int
+    pinned: int
+
+    @property
+    def total(self) -> int:
+        return sum(self.processes.values()) + self.shared + self.pinned
+
+
+@dataclass
+class Trace:
+    plan: Plan
+    loaders: dict[int, ev.LoaderInfo] = field(default_factory=dict)
+    #: The loader that was iterated last.
+    current: int = 0
+    passes: list[ev.PassDone] = field(default_factory=list)
+    delivered: int = 0
+    finished: bool = False
+    seconds: float = 0.0
+    longest_wait: float = 0.0
+
+    failures: list[ev.Failure] = field(default_factory=list)
+    #: What the training loop caught.
+    surfaced: ev.Failure | None = None
+    #: Workers' errors that torch raised again in the trainer.
+    reraised: int = 0
+    crashed: list[ProcessState] = field(default_factory=list)
+    stuck: list[ProcessState] = field(default_factory=list)
+    stalled_for: float | None = None
+    cuda: list[ev.CudaUse] = field(default_factory=list)
+    unguarded: ev.Frame | None = None
+    #: Why the cell could not run as asked.
+    refusal: str | None = None
+    caveats: list[str] = field(default_factory=list)
+
+    batches: deque[ev.Batch] = field(default_factory=lambda: deque(maxlen=RECENT_BATCHES))
+    largest_batch: ev.Batch | None = None
+    shm_full: list[ev.ShmFull] = field(default_factory=list)
+    shm_measured: int = 0
+    shm_base: int = 0
+    shm_at_exit: int | None = None
+    dataset_tensors: tuple[ev.TensorInfo, ...] = ()
+    timeline: list[tuple[float, int]] = field(default_factory=list)
+
+    samples: list[ev.Samples] = field(default_factory=list)
+    generators: list[ev.Generators] = field(default_factory=list)
+    attributes: list[ev.Attributes] = field(default_factory=list)
+    shared_offsets: tuple[str, ...] = ()
+
+    memory: dict[int, ev.MemoryUse] = field(default_factory=dict)
+    memory_peak: MemoryTotal | None = None
+    sampler_cost: ev.SamplerCost | None = None
+    inherited_files: int = 0
+
+    steps: list[bytes] = field(default_factory=list)
+    kept: list[bytes] = field(default_factory=list)
+    answer: Any = None
+
+    @property
+    def loader(self) -> ev.LoaderInfo:
+        return self.loaders.get(self.current) or ev.LoaderInfo()
+
+    @property
+    def cut_short(self) -> bool:
+        return any(each.cut_short for each in self.passes)
+
+    @property
+    def over_memory(self) -> bool:
+        limit = self.plan.memory_limit
+        return bool(limit and self.memory_peak and self.memory_peak.total > limit)
+
+    @property
+    def shm_peak(self) -> int:
+        """The peak under a slow step: measured if the run was paced, else completed by sums."""
+        if self.plan.paced and self.plan.backend != "estimated":
+            return self.shm_measured
+        return max(self.shm_measured, self.shm_base + self._fullest_window())
+
+    def _fullest_window(self) -> int:
+        fullest = 0
+        by_pass: dict[tuple[int, int], list[int]] = {}
+        for batch in sorted(self.batches, key=lambda each: each.place):
+            by_pass.setdefault((batch.place.loader, batch.place.epoch), []).append(batch.shared)
+        for (number, _), sizes in by_pass.items():
+            width, running = self.loaders.get(number, self.loader).in_flight, 0
+            for position, size in enumerate(sizes):
+                running += size - (sizes[position - width] if position >= width else 0)
+                fullest = max(fullest, running)
+        return fullest
+
+    def add(self, event: object) -> None:
+        match event:
+            case ev.Batch():
+                self.batches.append(event)
+                if not self.largest_batch or event.shared > self.largest_batch.shared:
+                    self.largest_batch = event
+            case ev.ShmUse():
+                self._add_shm_use(event)
+            case ev.LoaderInfo():
+                self.loaders[event.number], self.current = event, event.number
+            case ev.MemoryUse():
+                known = self.memory.get(event.worker)
+                if not known or _weight(event) >= _weight(known):
+                    self.memory[event.worker] = event
+            case MemoryTotal():
+                if not self.memory_peak or event.total > self.memory_peak.total:
+                    self.memory_peak = event
+            case ev.SamplerCost():
+                self.sampler_cost = event
+            case ev.SharedOffsets():
+                self.shared_offsets = event.paths
+            case ev.Failure():
+                # A wrapper that swallows errors can produce one for every batch.
+                if len(self.failures) < 100:
+                    self.failures.append(event)
+            case ev.Note(kind="reraised"):
+                self.reraised += 1
+            case ev.Note(kind="caveats" | "steps" | "kept"):
+                if event.kind != "caveats" or event.value not in self.caveats:
+                    getattr(self, event.kind).append(event.value)
+            case ev.Note():
+                setattr(self, event.kind, event.value)
+            case _:
+                getattr(self, _LISTS[type(event)]).append(event)
+
+    def _add_shm_use(self, use: ev.ShmUse) -> None:
+        if use.repeatable:
+            self.shm_measured = max(self.shm_measured, use.used)
+        if use.base is not None:
+            self.shm_base = use.base
+            self.dataset_tensors = use.tensors or self.dataset_tensors
+        self.timeline.append((use.time, use.used))
+        if len(self.timeline) > TIMELINE_POINTS:
+            pairs = zip(self.timeline[::2], self.timeline[1::2], strict=False)
+            thinned = [max(pair, key=lambda point: point[1]) for pair in pairs]
+            self.timeline = [*thinned, self.timeline[-1]]
+
+
+def _weight(use: ev.MemoryUse) -> tuple[bool, int, int]:
+    return bool(use.holdings), use.gained or 0, use.uss
+
+
+_LISTS: dict[type, str] = {
+    ev.PassDone: "passes",
+    ev.ShmFull: "shm_full",
+    ev.CudaUse: "cuda",
+    ev.Samples: "samples",
+    ev.Generators: "generators",
+    ev.Attributes: "attributes",
+}
