@@ -20,7 +20,9 @@ _CHAIN = 8
 
 def frames_of(stack: Iterable[tuple[types.FrameType, int]]) -> tuple[Frame, ...]:
     frames = [
-        Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name, frame.f_code.co_firstlineno)
+        Frame(
+            frame.f_code.co_filename, line or 0, frame.f_code.co_name, frame.f_code.co_firstlineno
+        )
         for frame, line in stack
     ]
     if len(frames) > _FRAMES:
@@ -85,7 +87,9 @@ _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 
 def parse_dump(text: str) -> tuple[Frame, ...]:
     """From faulthandler's output: the stack of the thread that crashed, or else the main one."""
-    stacks = re.split(r"^(?=(?:Current thread|Thread|Stack) .*most recent call first)", text, flags=re.M)
+    stacks = re.split(
+        r"^(?=(?:Current thread|Thread|Stack) .*most recent call first)", text, flags=re.M
+    )
     current = [stack for stack in stacks if stack.startswith("Current thread")]
     stack = current[-1] if current and "Fatal Python error" in text else stacks[-1]
     found = _DUMPED_FRAME.findall(stack)

@@ -124,7 +124,9 @@ class Channel:
     def active(self) -> dict[int, Slot]:
         """The slots of the processes that have started and not finished."""
         slots = {number: self.slot(number) for number in range(self._board.used)}
-        return {n: s for n, s in slots.items() if s.pid and s.phase != Phase.DONE and not s.dismissed}
+        return {
+            n: s for n, s in slots.items() if s.pid and s.phase != Phase.DONE and not s.dismissed
+        }
 
     def pids(self) -> list[int]:
         return [slot.pid for slot in self.active().values()]

@@ -109,7 +109,10 @@ def _used_by_code(path: str, value: Any) -> Iterator[Edge]:
                 if not name.startswith("_") and name not in attributes(value):
                     yield f"{path}.{name}", member
     for function in functions:
-        if is_a(function, types.FunctionType) and origin_of(function.__code__.co_filename) == "user":
+        if (
+            is_a(function, types.FunctionType)
+            and origin_of(function.__code__.co_filename) == "user"
+        ):
             code = function.__code__
             for name in code.co_names:
                 if name in function.__globals__:

@@ -85,6 +85,10 @@ class Loop:
             this.hold()
             # Released before the next is asked for, so that the peak repeats exactly.
             del batch
+        if crew := self._variant.crew:
+            # A crash in a batch that was only prefetched is then seen always, not by chance.
+            self._probe.slot.enter(Phase.LOOP)
+            crew.wait_until_full()
         this.end(cut_short=True)
 
     def _use(self, batch: Any) -> None:
@@ -98,7 +102,9 @@ class Loop:
         try:
             data = pickles.dumps(value)
         except Exception as error:
-            raise UsageError(f"{what} ({type_name(value)}) that cannot be pickled: {error}") from None
+            raise UsageError(
+                f"{what} ({type_name(value)}) that cannot be pickled: {error}"
+            ) from None
         self._probe.emit(Note(kind, data))
 
     def _call(self, callback: Callable[..., Any], *args: Any) -> Any:

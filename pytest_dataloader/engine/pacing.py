@@ -146,7 +146,8 @@ class Pass:
         held = [
             (path, value)
             for path, value in walk(roots)
-            if is_tensor(value) and (value.is_shared() or (pickled and this.plan.backend != "tmpfs"))
+            if is_tensor(value)
+            and (value.is_shared() or (pickled and this.plan.backend != "tmpfs"))
         ]
         tensors = structure.tensors_among(held)
         base = structure.shared_bytes(tensors) + semaphore_bytes(self.variant.info.workers)

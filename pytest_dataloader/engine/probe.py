@@ -87,7 +87,9 @@ class Probe:
         if self.in_worker and (watcher := cuda.watcher):
             on_gpu, frames = watcher.field_on_gpu(batch), watcher.first_use
             if on_gpu or (frames and self.plan.cell.start == "fork"):
-                self.emit(CudaUse(self.slot.place, frames or (), on_gpu, indices, watcher.simulated))
+                self.emit(
+                    CudaUse(self.slot.place, frames or (), on_gpu, indices, watcher.simulated)
+                )
 
     def _report_full(self, asked: int, used: int) -> None:
         batch = getattr(self.sharing.thread, "batch", None)

@@ -2,47 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import os
 import runpy
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch.multiprocessing
 from torch.utils.data import DataLoader
 
-from ..model.events import Frame, Phase
-from ..model.origins import origin_of
+from ..model.events import Phase
 from ..model.plan import Script
 from . import pacing, probe
-from .capture import current_stack
+from .iteration import note_builders
 from .variant import Variant
-
-_BUILT_AT = "_dataloader_built_at"
-
-
-def note_builders() -> Callable[[], None]:
-    """Has each new loader remember the user's line that built it. Returns the undo."""
-    real = DataLoader.__init__
-
-    def remember(loader: Any, *args: Any, **kwargs: Any) -> None:
-        real(loader, *args, **kwargs)
-        frames = [frame for frame in current_stack() if origin_of(frame.file) == "user"]
-        outside = [frame for frame in frames if frame.function != "__init__"] or frames
-        if outside:
-            vars(loader)[_BUILT_AT] = tuple(outside[-1])
-
-    # Lightning and accelerate read the constructor's signature.
-    DataLoader.__init__ = functools.wraps(real)(remember)
-    return lambda: setattr(DataLoader, "__init__", real)
-
-
-def built_at(loader: Any) -> Frame | None:
-    place = vars(loader).get(_BUILT_AT)
-    return Frame(*place) if place else None
 
 
 class _Iterator:
@@ -120,8 +94,10 @@ class Runner:
             if number == self._script.focus:
                 DataLoader.__iter__ = self._real_iter
                 self._take_over(loader)
-            variant = self._variants[id(loader)] = Variant(loader, number, default_workers=0)
-            variant.info = replace(variant.info, built_at=built_at(loader))
+        if self._script.focus is not None:
+            return self._real_iter(loader)
+        if id(loader) not in self._variants:
+            self._variants[id(loader)] = Variant(loader, len(self._variants), default_workers=0)
         variant = self._variants[id(loader)]
         epoch = self._epochs[id(loader)] = self._epochs.get(id(loader), -1) + 1
         self._probe.emit(variant.info)
@@ -133,7 +109,7 @@ class Runner:
     def stop_if_due(self, this: pacing.Pass) -> None:
         settings = self._probe.plan.settings
         due = settings.batches and self._pacer.delivered >= settings.batches * settings.epochs
-        if due and self._script.focus is None:
+        if due:
             this.end(cut_short=True)
             # Not by an exception: a `finally` in the script would save a half-trained model.
             self._finish()

@@ -113,7 +113,9 @@ def _of_numbers(shape: tuple[int, ...], dtype: object, values: list[Any]) -> Pri
     head = ", ".join(f"{v:.6g}" if is_a(v, float) else safe_repr(v, 24) for v in values[:4])
     # hash() of floats is the same in every process, but that of NaN is its address.
     plain = len(real) == len(values)
-    digest = _crc(shape, dtype, hash(tuple(values)) if plain and min(real, default=0) >= 0 else values)
+    digest = _crc(
+        shape, dtype, hash(tuple(values)) if plain and min(real, default=0) >= 0 else values
+    )
     if math.prod(shape) == 1:
         return Print(digest, "number", head, level)
     return Print(digest, "array", f"[{head}{', ...' if len(values) > 4 else ''}]", level)

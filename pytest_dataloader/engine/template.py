@@ -27,7 +27,11 @@ def main(descriptor: str, path: str, *preload: str) -> None:
         for name in ("torch", f"{__package__}.crew", *preload):
             importlib.import_module(name)
         # Torch's worker loop and multiprocessing import these at first use.
-        for name in ("numpy.random", "multiprocessing.synchronize", "multiprocessing.resource_sharer"):
+        for name in (
+            "numpy.random",
+            "multiprocessing.synchronize",
+            "multiprocessing.resource_sharer",
+        ):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
     except Exception as error:

@@ -14,6 +14,7 @@ from ..model.events import LoaderInfo
 from . import cuda, generators, internals, probe
 from .crew import Crew
 from .graph import is_a
+from .iteration import built_at
 from .worker import ReportingInit
 
 #: Iterators of the test process's persistent workers. Dropping one would shut those down.
@@ -63,7 +64,9 @@ class Variant:
             prefetch_factor=prefetch if workers else None,
             persistent_workers=bool(workers and persistent),
             timeout=loader.timeout if workers else 0,
-            pin_memory=pin_memory and this.ticket.gpu and not (cuda.watcher and cuda.watcher.simulated),
+            pin_memory=pin_memory
+            and this.ticket.gpu
+            and not (cuda.watcher and cuda.watcher.simulated),
             worker_init_fn=loader.worker_init_fn and ReportingInit(loader.worker_init_fn),
         )
         internals.set_options(loader, multiprocessing_context=self.crew)
@@ -79,6 +82,7 @@ class Variant:
             persistent=loader.persistent_workers,
             pin_memory=pin_memory,
             has_init=loader.worker_init_fn is not None,
+            built_at=built_at(loader),
             custom_collate=loader.collate_fn not in (default_collate, default_convert),
         )
         # Asking a stream for its length would make torch warn when it yields more.

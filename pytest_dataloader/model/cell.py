@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import multiprocessing
 from dataclasses import dataclass
 
 from .settings import Settings
@@ -46,3 +47,9 @@ def cells_of(settings: Settings) -> list[Cell]:
             name = "-".join(str(part) for part in [*parts, persistent and "persistent"] if part)
             cells.append(Cell(name, start, workers, prefetch, persistent))
     return cells
+
+
+def why_unavailable(cell: Cell) -> str | None:
+    if cell.start in ("main", *multiprocessing.get_all_start_methods()):
+        return None
+    return f"this platform has no {cell.start} start method"

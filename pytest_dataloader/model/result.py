@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .cell import Cell
-from .events import ErrorInfo
+from .events import ErrorInfo, Place
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Finding:
     _reached: bool = field(default=False, repr=False)
     #: The sampler's request for the batch at fault.
     _request: Any = field(default=None, repr=False)
+    _place: Place | None = field(default=None, repr=False)
+    #: A dead process's exit code.
+    _status: int | None = field(default=None, repr=False)
+    #: The sample's field that shows a silent fault.
     _field: str | None = field(default=None, repr=False)
 
 

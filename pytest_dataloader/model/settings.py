@@ -118,7 +118,10 @@ class Settings:
         None, _or_none(_list_of(_whole(1))), "N[,N]", "prefetch factors (default: the loader's)"
     )
     persistent: tuple[bool, ...] | None = _setting(
-        None, _or_none(_list_of(boolean)), "BOOL[,BOOL]", "persistent workers (default: the loader's)"
+        None,
+        _or_none(_list_of(boolean)),
+        "BOOL[,BOOL]",
+        "persistent workers (default: the loader's)",
     )
     shm: int | None = _setting(
         None, _SIZE, "SIZE", "size of /dev/shm, such as 256M (default: no limit)"
@@ -201,3 +204,7 @@ class Settings:
 
 
 DECLARED = {each.name: each.metadata for each in fields(Settings)}
+
+
+def option_name(setting: str, prefix: str = "--") -> str:
+    return prefix + setting.replace("_", "-")

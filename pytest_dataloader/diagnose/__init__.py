@@ -1,0 +1,1 @@
+"""Turns traces into findings. Nothing here starts a process or imports torch."""

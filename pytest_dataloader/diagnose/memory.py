@@ -1,0 +1,131 @@
+"""A worker that grows, and a container that runs out of memory."""
+
+from __future__ import annotations
+
+from ..model.events import Holding, MemoryUse
+from ..model.result import Finding
+from ..model.trace import Trace
+from ..model.units import show_size
+from . import text
+
+#: An attribute is blamed only if it explains this share of the memory in question.
+_SHARE = 0.25
+_MANY_OBJECTS = 1000
+
+_Blame = tuple[list[str], list[str]]  # paragraphs, and culprits
+
+
+def _usage(trace: Trace) -> list[str]:
+    rows = []
+    for worker, use in sorted(trace.memory.items()):
+        gained = f", gained {show_size(use.gained)}" if use.gained else ""
+        rows.append(
+            f"{text.process(worker):<22}USS {show_size(use.uss)}, PSS {show_size(use.pss)}{gained}"
+        )
+    return rows
+
+
+def _blame_growth(trace: Trace, use: MemoryUse) -> _Blame | None:
+    enough = _SHARE * (use.gained or 0)
+    grown = max(use.holdings, key=lambda holding: holding.grown, default=None)
+    if grown and grown.grown > enough:
+        return [
+            f"{grown.path} ({grown.type}) grew by {show_size(grown.grown)}. Each worker fills a "
+            "cache of its own.",
+            "Fix: Bound it, or cache on disk:",
+            text.code(
+                f"if len({_on_self(grown)}) >= 100:",
+                f"    {_on_self(grown)}.clear()",
+            ),
+        ], [grown.path]
+    copied = next((each for each in use.holdings if each.objects > _MANY_OBJECTS), None)
+    if copied and copied.bytes > enough and trace.plan.cell.start == "fork" and use.worker >= 0:
+        return [
+            f"{copied.path} ({copied.type}) holds {show_size(copied.bytes)} in about "
+            f"{copied.objects:,} Python objects. Reading one writes its reference count, so each "
+            "forked worker copies the pages that it reads.",
+            "Fix: Keep the data in one buffer, such as a NumPy array or an Arrow table:",
+            text.code(f"{_on_self(copied)} = np.array(items)  # any dtype but object"),
+        ], [copied.path]
+    return None
+
+
+def _on_self(holding: Holding) -> str:
+    return f"self.{holding.path.rpartition('.')[2]}"
+
+
+def worker_grew(trace: Trace) -> Finding | None:
+    limit = trace.plan.settings.worker_memory
+    uses = [use for use in trace.memory.values() if use.worker >= 0]
+    worst = max(uses, key=lambda use: use.gained or 0, default=None)
+    if not limit or not worst or (worst.gained or 0) <= limit:
+        return None
+    unknown = "No attribute of the dataset explains it. Look for a global cache or a native leak."
+    parts, culprits = _blame_growth(trace, worst) or ([unknown], [])
+    return text.finding(
+        "worker-memory",
+        trace,
+        f"worker {worst.worker} gained {show_size(worst.gained or 0)} of private memory, and may "
+        f"gain {show_size(limit)}",
+        text.block(*_usage(trace)),
+        *parts,
+        worker=worst.worker,
+        culprits=culprits,
+    )
+
+
+def _blame_sampler(trace: Trace, excess: int, total: int) -> _Blame | None:
+    cost = trace.sampler_cost
+    if not cost or not cost.length or cost.bytes < min(max(excess, total / 10), _SHARE * total):
+        return None
+    return [
+        f"The sampler, {cost.name}, takes {show_size(cost.bytes)} for its {cost.length:,} indices: "
+        f"{cost.bytes / cost.length:.0f} bytes per index. The training process pays for that, not "
+        "each worker. Forked workers only share those pages, which RSS counts in each of them.",
+        "Fix: Shuffle without a list. The project's examples have a sampler that computes a new "
+        "permutation for each epoch in constant memory:",
+        text.code("DataLoader(dataset, sampler=PermutationSampler(len(dataset)))"),
+    ], ["sampler"]
+
+
+def _blame_holding(trace: Trace, total: int) -> _Blame | None:
+    for use in sorted(trace.memory.values(), key=lambda use: -(use.gained or 0)):
+        copies = trace.loader.workers if use.worker >= 0 else 1
+        if (use.gained or 0) * copies > total / 10 and (blame := _blame_growth(trace, use)):
+            return blame
+    held = [holding for use in trace.memory.values() for holding in use.holdings]
+    largest = max(held, key=lambda holding: holding.bytes, default=None)
+    copied = trace.loader.workers and trace.plan.cell.start != "fork"
+    if not largest or largest.bytes * (1 + trace.loader.workers * bool(copied)) < total / 10:
+        return None
+    return [
+        f"{largest.path} ({largest.type}) holds {show_size(largest.bytes)}"
+        f"{', and each worker gets a copy' if copied and 'Tensor' not in largest.type else ''}.",
+        "Fix: Read it from a memory-mapped file, which all processes share:",
+        text.code(f'{_on_self(largest)} = np.load(path, mmap_mode="r")  # open it in the worker'),
+    ], [largest.path]
+
+
+def over_limit(trace: Trace) -> Finding | None:
+    peak, limit = trace.memory_peak, trace.plan.memory_limit
+    if not (trace.over_memory and peak and limit):
+        return None
+    parts = {text.process(worker): size for worker, size in sorted(peak.processes.items())}
+    parts |= {"shared memory": peak.shared, "pinned (estimated)": peak.pinned}
+    ranks = trace.plan.settings.ranks
+    usual = "Fix: Use fewer workers, less prefetch or smaller batches, or raise the limit."
+    blame = _blame_sampler(trace, peak.total - limit, peak.total) or _blame_holding(
+        trace, peak.total
+    )
+    paragraphs, culprits = blame or ([usual], [])
+    return text.finding(
+        "memory-limit",
+        trace,
+        f"loading takes at least {show_size(peak.total)} of memory, and the limit is "
+        f"{show_size(limit)}{f' for each of {ranks} ranks' if ranks > 1 else ''}",
+        text.block(*(f"{name:<22}{show_size(size)}" for name, size in parts.items() if size)),
+        text.block(*_usage(trace)),
+        "It is the memory limit that was hit, so a larger /dev/shm does not help.",
+        *paragraphs,
+        culprits=culprits,
+    )

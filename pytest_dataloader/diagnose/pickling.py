@@ -1,0 +1,132 @@
+"""What cannot travel between processes: a dataset on its way out, or a batch on its way back."""
+
+from __future__ import annotations
+
+from ..model.events import Culprit, Failure, Frame, Phase
+from ..model.result import Finding
+from ..model.trace import Trace
+from . import text
+
+_HANDLE_CURE = (
+    "Fix: Keep what is needed to make it (a path, a name), leave it out of the pickle, and make "
+    "it again in the worker on first use. In the class that holds it:"
+)
+
+
+def _evidence(culprits: tuple[Culprit, ...]) -> str:
+    lines = []
+    for each in culprits:
+        defined = f", defined at {text.place(each.defined_at)}" if each.defined_at else ""
+        lines += [f"{each.path}: {each.type}{defined}", f"    {text.clip(each.message, 300)}"]
+    return text.block(*lines)
+
+
+def _cures(culprits: tuple[Culprit, ...]) -> list[str]:
+    cures = []
+    if any(each.is_function for each in culprits):
+        cures += [
+            "Fix: Pickle sends a function by its name, so define it at module level. Bind its "
+            "arguments with functools.partial, or make it a class with __call__.",
+        ]
+    if any(each.type.startswith("class ") for each in culprits):
+        cures += ["Fix: Pickle sends a class by its name, so define it at module level."]
+    for each in culprits:
+        if not each.is_function and not each.type.startswith("class "):
+            name = each.path.rpartition(".")[2].partition("[")[0]
+            getstate = text.code(
+                "def __getstate__(self):", f'    return {{**vars(self), "{name}": None}}'
+            )
+            return [*cures, _HANDLE_CURE, getstate]
+    return cures
+
+
+def not_sent_to_worker(trace: Trace, failure: Failure) -> Finding:
+    culprits = failure.culprits
+    what = culprits[0].path if culprits else "the dataset"
+    more = f" and {len(culprits) - 1} more" if culprits[1:] else ""
+    callables = bool(culprits) and all(each.is_function for each in culprits)
+    return text.finding(
+        "unpicklable-callable" if callables else "unpicklable-state",
+        trace,
+        f"{what}{more} cannot be pickled for a worker",
+        _evidence(culprits) if culprits else text.traceback(failure.error),
+        "Workers get the dataset, collate_fn and worker_init_fn by pickle on macOS and Windows, "
+        "and on Linux from Python 3.14.",
+        *_cures(culprits) or ["Fix: Flatten the state, or define __getstate__ to leave it out."],
+        culprits=[each.path for each in culprits],
+        without_workers=False,
+        _error=failure.error,
+        _reached=trace.surfaced is not None,
+    )
+
+
+def not_rebuilt_in_worker(trace: Trace, failure: Failure) -> Finding:
+    error = failure.error
+    cure = "Mend the import or the __setstate__, __reduce__ or constructor that is named above."
+    if any(frame.function == "__getattr__" for frame in error.frames):
+        cure = (
+            "Pickle looks up __setstate__ before the object has any attribute. In __getattr__, "
+            "raise AttributeError for the name that it forwards to, and for special names."
+        )
+    elif text.says(error, "Can't get attribute|has no attribute|No module named"):
+        cure = "Define it at the top level of a module that a new interpreter can import."
+    return text.finding(
+        "unpicklable-state",
+        trace,
+        f"the dataset was pickled, but rebuilding it in {text.process(failure.place.worker)} "
+        f"raised {error.type}",
+        text.traceback(error),
+        f"Fix: {cure}",
+        worker=text.worker_of(failure.place.worker),
+        without_workers=False,
+        _error=error,
+    )
+
+
+def unguarded(trace: Trace, line: Frame | None) -> Finding:
+    return text.finding(
+        "missing-main-guard",
+        trace,
+        f"{text.place(line) if line else 'the script'} starts workers when the script is imported",
+        text.block(*text.stack([line])) if line else None,
+        "Each of these workers imports the script, so each would run it again from the top.",
+        "Fix: Put the script's work under a guard:",
+        text.code('if __name__ == "__main__":', "    main()"),
+        without_workers=False,
+    )
+
+
+def message_lost(trace: Trace, failure: Failure) -> Finding:
+    """A batch or an index that failed in a queue."""
+    error, worker, culprits = failure.error, failure.place.worker, failure.culprits
+    sending = failure.phase == Phase.SEND
+    code = "unpicklable-batch"
+    cure = "Return tensors, arrays, numbers and strings; convert the field in __getitem__."
+    if sending != (worker >= 0):
+        code, sentence = "sampler-error", "the sampler's indices cannot be sent to a worker"
+        cure = "Yield plain values from the sampler, such as lists of numbers."
+    elif sending:
+        field = culprits[0].path if culprits else "a field"
+        sentence = f"{field} of {text.subject(trace, failure.indices)} cannot leave worker {worker}"
+    else:
+        sentence = "a worker's batch cannot be rebuilt in the training process"
+    if text.says(error, "non-leaf tensor"):
+        cure = "Call .detach() on it, or compute it under torch.no_grad()."
+    return text.finding(
+        code,
+        trace,
+        sentence,
+        _evidence(culprits) if culprits else None,
+        text.traceback(error),
+        "The queue's feeder thread drops this error, and the loader waits for ever."
+        if sending
+        else None,
+        f"Fix: {cure}",
+        indices=list(failure.indices),
+        worker=text.worker_of(worker),
+        culprits=[each.path for each in culprits],
+        without_workers=False,
+        _error=error,
+        _reached=not sending and trace.surfaced is not None,
+        _request=failure.request,
+    )

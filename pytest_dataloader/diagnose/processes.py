@@ -1,0 +1,158 @@
+"""Processes that died, got stuck, ran out of descriptors or used CUDA."""
+
+from __future__ import annotations
+
+import signal
+
+from ..model.events import CudaUse, Failure, Phase
+from ..model.result import Finding
+from ..model.trace import ProcessState, Trace
+from ..model.units import count
+from . import text
+
+_DOING = {
+    Phase.BOOT: "starting up",
+    Phase.SOURCE: "building the loader",
+    Phase.START: "starting a worker",
+    Phase.INIT: "running worker_init_fn",
+    Phase.SAMPLER: "running the sampler",
+    Phase.CALLBACK: "running the training step",
+    Phase.LOOP: "waiting for a batch",
+}
+_SIGNAL_CURES = {
+    signal.SIGBUS: "/dev/shm had room, so shared memory is not the cause, whatever torch's message "
+    "says. A memory-mapped file is shorter than its mapping: check for one that was truncated, "
+    "half copied or rewritten while open.",
+    signal.SIGKILL: "Something outside killed it, most often the system for want of memory. Set "
+    "the `memory` or `worker_memory` setting to learn what grows.",
+}
+_OUT_OF_FILES = "Too many open files|received 0 items of ancdata"
+_FORKED_CUDA = "Cannot re-initialize CUDA in forked|CUDA error: initialization error"
+
+
+def _doing(trace: Trace, state: ProcessState) -> str:
+    if state.phase == Phase.FETCH:
+        return f"reading {text.subject(trace, state.indices)}"
+    if state.phase == Phase.COLLATE:
+        return f"collating {text.listed(state.indices)}"
+    return _DOING.get(state.phase, "between batches")
+
+
+def crash(trace: Trace, state: ProcessState) -> Finding:
+    cure = "Native code failed. Try that record alone with the library in the last frame."
+    if (state.code or 0) >= 0 and state.code is not None:
+        cure = "Something ended the process with os._exit() or C's exit(). Raise an error instead."
+    elif state.code:
+        cure = _SIGNAL_CURES.get(-state.code, cure)  # type: ignore[call-overload]
+    return text.finding(
+        "worker-crash",
+        trace,
+        f"{text.process(state.worker)} died with {text.exit_status(state.code)} "
+        f"while {_doing(trace, state)}",
+        text.block(*text.stack(state.frames)) or "It left no Python stack.",
+        f"Fix: {cure}",
+        indices=list(state.indices),
+        worker=text.worker_of(state.worker),
+        _request=state.request,
+        _place=state.place,
+        _status=state.code,
+    )
+
+
+def hang(trace: Trace) -> Finding:
+    stuck = sorted(trace.stuck, key=lambda state: (state.worker < 0, state.place))
+    first = stuck[0] if stuck else ProcessState(-1, Phase.LOOP)
+    waited = f"{trace.stalled_for:.1f} s" if trace.stalled_for else "the loader's timeout"
+    stacks = [
+        text.block(
+            f"{text.process(state.worker)}, {_doing(trace, state)}:",
+            text.block(*text.stack(state.frames) or ["(no Python stack)"]),
+        )
+        for state in stuck[:8]
+    ]
+    return text.finding(
+        "hang",
+        trace,
+        f"no progress for {waited}: {text.process(first.worker)} is stuck {_doing(trace, first)}",
+        *stacks,
+        "Fix: Find what the last frame waits for, and give that wait a timeout. If it is only "
+        "slow, raise the `stall` setting.",
+        indices=list(first.indices),
+        worker=text.worker_of(first.worker),
+        _request=first.request,
+        _place=first.place,
+    )
+
+
+def out_of_files(trace: Trace, failures: list[Failure]) -> Finding | None:
+    def is_out(failure: Failure) -> bool:
+        held = failure.descriptors
+        full = held is not None and held.limit - sum(held.kinds.values()) <= 1
+        return full or text.says(failure.error, _OUT_OF_FILES)
+
+    if not (failure := next(filter(is_out, failures), None)):
+        return None
+    held, who = failure.descriptors, text.process(failure.place.worker)
+    census = None
+    cure = "Close each file after reading it (`with open(...)`), or keep a bounded cache of them."
+    if held:
+        kinds = ", ".join(f"{many} {kind}" for kind, many in held.kinds.items())
+        census = f"It holds {kinds}."
+        census += f" One of the files is {held.example}." if held.example else ""
+        census += f" {held.holder} keeps them open." if held.holder else ""
+        if next(iter(held.kinds)) == "shared-memory tensors":
+            cure = (
+                "Each tensor from a worker keeps a descriptor for as long as it lives. Keep "
+                "copies (tensor.clone()), put fewer tensors in a batch, or call "
+                'torch.multiprocessing.set_sharing_strategy("file_system").'
+            )
+    limit = held.limit if held else trace.plan.settings.open_files
+    return text.finding(
+        "open-files-exhausted",
+        trace,
+        f"{who} reached its limit of {count(limit, 'open file') if limit else 'open files'}",
+        text.traceback(failure.error),
+        census,
+        f"Fix: {cure}",
+        indices=list(failure.indices),
+        worker=text.worker_of(failure.place.worker),
+        culprits=[held.holder] if held and held.holder else [],
+        _error=failure.error,
+        _reached=trace.surfaced is not None,
+    )
+
+
+def cuda(trace: Trace) -> Finding | None:
+    uses = trace.cuda or [
+        CudaUse(each.place, each.error.frames, None, each.indices, simulated=False)
+        for each in trace.failures
+        if each.place.worker >= 0 and text.says(each.error, _FORKED_CUDA)
+    ]
+    if not uses:
+        return None
+    use = min(uses, key=lambda each: each.place)
+    what = f"put {use.field} on the GPU" if use.field else "used CUDA"
+    why = (
+        "A forked worker cannot use CUDA once the training process has: torch raises "
+        '"Cannot re-initialize CUDA in forked subprocess".'
+        if trace.plan.cell.start == "fork"
+        else "Each worker then holds a CUDA context of its own, the tensor dies with its worker, "
+        "and pin_memory fails on it."
+    )
+    frames = text.stack(use.frames)
+    return text.finding(
+        "cuda-in-worker",
+        trace,
+        f"worker {use.place.worker} {what}",
+        text.block("CUDA was first used here:", *frames) if frames else None,
+        why + (" The GPU was simulated for this run." if use.simulated else ""),
+        "Fix: Keep the dataset and collate_fn on the CPU, and move the batch in the training loop:",
+        text.code(
+            "for batch in DataLoader(dataset, pin_memory=True, ...):",
+            '    batch = batch.to("cuda", non_blocking=True)',
+        ),
+        indices=list(use.indices),
+        worker=use.place.worker,
+        culprits=[use.field] if use.field else [],
+        without_workers=False,
+    )

@@ -1,0 +1,139 @@
+"""A full /dev/shm, in each of its disguises."""
+
+from __future__ import annotations
+
+import signal
+
+from ..model.events import Failure
+from ..model.result import Finding
+from ..model.trace import Trace
+from ..model.units import PAGE, count, show_size, whole_mib
+from . import text
+from .demand import Demand, describe_field
+
+_NO_ROOM = r"unable to allocate shared memory|unable to (write to|resize) file </torch_"
+#: A sample this many times the median is outsized, and so is a storage against its view.
+_OUTSIZED = 3
+
+
+def _is_full(trace: Trace, used: int | None) -> bool:
+    limit = trace.plan.shm_limit
+    return bool(limit and used is not None and used > limit - 4 * PAGE)
+
+
+def _system_message(trace: Trace, failures: list[Failure]) -> str | None:
+    """What the system said, if /dev/shm is what ran out."""
+    for failure in failures:
+        no_space = text.says(failure.error, "No space left on device")
+        if text.says(failure.error, _NO_ROOM) or (no_space and _is_full(trace, failure.shm_used)):
+            return text.headline(failure.error)
+    bus_errors = [state for state in trace.crashed if state.code == -signal.SIGBUS]
+    if bus_errors and (trace.shm_full or _is_full(trace, trace.shm_at_exit)):
+        return f"Bus error: {text.process(bus_errors[0].worker)} died with SIGBUS"
+    if trace.shm_full:
+        return trace.shm_full[0].message
+    limit = trace.plan.shm_limit
+    if trace.plan.backend == "estimated" and limit and trace.shm_peak > limit:
+        return "nothing: the usage was worked out from the batches"
+    return None
+
+
+def exhausted(trace: Trace, failures: list[Failure]) -> Finding | None:
+    if not (message := _system_message(trace, failures)):
+        return None
+    demand, plan = Demand.of(trace), trace.plan
+    in_flight, limit, ranks = trace.loader.in_flight, plan.shm_limit, plan.settings.ranks
+    seen = max((full.used + full.asked for full in trace.shm_full), default=0)
+    needed = max(demand.needed(in_flight), seen, trace.shm_peak)
+    has = f"has {show_size(limit)}" if limit else "is full"
+    if limit and ranks > 1:
+        has += f" for each of {ranks} ranks"
+    rows = [f"the system said  {message}"]
+    if demand.largest:
+        usual = f" at most, {show_size(demand.typical)} as a rule"
+        rows += [
+            f"one batch        {show_size(demand.most)}{usual if demand.most > 1.1 * demand.typical else ''}"
+            f" ({count(demand.largest.samples, 'sample')})",
+            f"in flight        {in_flight} batches: workers x prefetch, and the one in the training step",
+        ]
+    if field := demand.largest_field:
+        rows.append(f"largest field    {describe_field(field)}")
+    cause, cure, indices, culprits = _cause(trace, demand)
+    sure = "about" if demand.largest and limit and needed > limit else "at least"
+    return text.finding(
+        "shm-exhausted",
+        trace,
+        f"/dev/shm {has}, and this loader needs {sure} {show_size(max(needed, limit or 0))}",
+        text.block(*rows),
+        cause,
+        "Fix, any one of:",
+        text.block(
+            *(f"- {line}" for line in [*filter(None, [cure]), *_advice(trace, demand, needed)])
+        ),
+        "It is /dev/shm that ran out, not the memory limit; but a larger /dev/shm counts toward that."
+        if plan.memory_limit
+        else None,
+        indices=indices,
+        culprits=culprits,
+        without_workers=False,
+        _request=demand.largest.request if demand.largest else None,
+    )
+
+
+def _cause(trace: Trace, demand: Demand) -> tuple[str | None, str | None, list[object], list[str]]:
+    """A cause other than sheer size, with its cure, its index and its path."""
+    held = next((full.tensors for full in trace.shm_full if full.tensors), trace.dataset_tensors)
+    if held and 2 * demand.base > (trace.plan.shm_limit or 0):
+        largest = sorted(held, key=lambda tensor: -tensor.storage_bytes)[:3]
+        named = ", ".join(f"{each.path} ({show_size(each.storage_bytes)})" for each in largest)
+        return (
+            f"The dataset's own tensors take the room: {named}. Spawn moves them to /dev/shm.",
+            f"keep {largest[0].path} as a NumPy array or a memory-mapped file",
+            [],
+            [each.path for each in largest],
+        )
+    batch, field = demand.largest, demand.largest_field
+    if batch and field:
+        seen = sum(tensor.bytes for tensor in batch.tensors)
+        if field.storage_bytes > _OUTSIZED * max(seen / len(batch.tensors), field.bytes, PAGE):
+            return (
+                f"{field.path} is a view of {show_size(field.bytes)}, and it is sent with its "
+                f"whole storage of {show_size(field.storage_bytes)}.",
+                "return view.clone() from the dataset",
+                [],
+                [field.path],
+            )
+    if batch and demand.most > _OUTSIZED * demand.typical and batch.samples == 1:
+        outsized = 0, demand.most, demand.typical
+    else:
+        outsized = batch.largest if batch and batch.largest else (0, 0, 0)
+    position, size, median = outsized
+    if batch and size > _OUTSIZED * median and position < len(batch.indices):
+        index = batch.indices[position]
+        return (
+            f"{text.subject(trace, [index])} is outsized: {show_size(size)}, where the median "
+            f"sample has {show_size(median)}.",
+            "truncate that sample, or leave it out",
+            [index],
+            [],
+        )
+    return None, None, [], []
+
+
+def _advice(trace: Trace, demand: Demand, needed: int) -> list[str]:
+    limit, in_flight = trace.plan.shm_limit, trace.loader.in_flight
+    size = whole_mib(max(demand.recommended(in_flight), 1.1 * needed) * trace.plan.settings.ranks)
+    lines = []
+    if limit and demand.needed(in_flight) > limit:
+        if options := demand.fitting_options(limit):
+            lines.append("use num_workers={}, prefetch_factor={}".format(*options))
+        if batch_size := demand.fitting_batch_size(limit, in_flight):
+            lines.append(f"use batch_size={batch_size}")
+        if not options:
+            lines.append("use num_workers=0, without prefetch_factor and persistent_workers")
+    more = "" if demand.largest else ", and more for the batches"
+    return [
+        *lines,
+        f"give it {size} MiB{more}: docker run --shm-size={size}m, or in Kubernetes a memory\n"
+        f"  emptyDir on /dev/shm with sizeLimit: {size}Mi (dl.size measures this exactly)",
+    ]

@@ -1,0 +1,91 @@
+"""The pytest entry point. Every pytest run loads it, so all that is slow is imported on use."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from . import collection, options
+
+if TYPE_CHECKING:
+    from ..model.cell import Cell
+    from .fixture import LoaderFixture
+
+#: The runs of the test that is in progress, in their JSON form.
+RUNS = pytest.StashKey[list[dict[str, Any]]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.declare(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "dataloader(**settings): settings for the dl fixture, such as shm='256M'"
+    )
+    chosen = config.stash[options.CHOSEN] = options.Chosen.from_config(config)
+    config.stash[RUNS] = []
+    if not hasattr(config, "workerinput"):
+        from .summary import Summary
+
+        config.pluginmanager.register(Summary(config), "dataloader-summary")
+    if chosen.audit:
+        from .audit import Audit
+
+        config.pluginmanager.register(Audit(config), "dataloader-audit")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    collection.start_template_early(session.config)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    collection.add_cells(metafunc)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    collection.note_stray_markers(config, items)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    collection.refuse_stray_marker(item)
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> None:
+    collection.note_timeout(item, settings.timeout)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    runs, item.config.stash[RUNS] = item.config.stash[RUNS], []
+    if not runs and not (
+        call.excinfo and call.excinfo.type.__module__.startswith("pytest_dataloader")
+    ):
+        return (yield)
+    from . import outcome
+
+    outcome.add_properties(item, runs)
+    report = yield
+    outcome.amend(report, call, runs)
+    return report
+
+
+@pytest.fixture
+def _dl_cell(request: pytest.FixtureRequest) -> Cell | None:
+    return getattr(request, "param", None)
+
+
+@pytest.fixture
+def dl(request: pytest.FixtureRequest, _dl_cell: Cell | None) -> LoaderFixture:
+    """Runs a dataset or DataLoader in this test's cell: `dl.check(dataset, batch_size=8)`."""
+    __tracebackhide__ = True
+    from .fixture import LoaderFixture
+
+    return LoaderFixture(request.node, _dl_cell)

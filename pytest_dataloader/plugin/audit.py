@@ -1,0 +1,61 @@
+"""`--dl-audit`: checks each distinct loader at the moment that a test begins to iterate it.
+
+The checks run in forks, so the test then gets the data and the random state that it would have.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ..diagnose import text
+from ..engine import iteration
+from ..model.cell import cells_of, why_unavailable
+from ..model.errors import UsageError
+from ..model.plan import Job
+from .bench import Bench
+
+
+class Audit:
+    def __init__(self, config: pytest.Config) -> None:
+        self._item: pytest.Item | None = None
+        self._pid = os.getpid()
+        self._kinds: set[str] = set()
+        self._loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        config.add_cleanup(iteration.note_builders())
+        config.add_cleanup(iteration.before_iterating(self._meet))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._item = item
+        try:
+            return (yield)
+        finally:
+            self._item = None
+
+    def _meet(self, loader: Any) -> None:
+        ours = os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
+        if not (self._item and ours) or self._loaders.get(id(loader)) is loader:
+            return
+        self._loaders[id(loader)] = loader
+        if (kind := iteration.kind_of(loader)) not in self._kinds:
+            self._kinds.add(kind)
+            self._check(self._item, loader, kind)
+
+    def _check(self, item: pytest.Item, loader: Any, kind: str) -> None:
+        built = iteration.built_at(loader)
+        where = text.place(built) if built else "an unknown line"
+        name = f"{item.nodeid} ({where})"
+        try:
+            bench = Bench(item)
+            for cell in cells_of(bench.settings):
+                if not why_unavailable(cell):
+                    result = bench.run(Job(loader), cell, name, quiet=True)
+                    bench.record(result, name).update(built_at=where, audit_key=kind)
+        except UsageError as error:
+            item.warn(pytest.PytestWarning(f"the loader at {where} was not audited: {error}"))

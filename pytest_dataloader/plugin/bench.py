@@ -1,0 +1,59 @@
+"""Runs jobs on behalf of one test, and keeps their results for the reports."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pytest
+
+from ..engine.supervisor import Host
+from ..model.cell import Cell
+from ..model.plan import Job
+from ..model.result import Result
+from ..report import data
+from ..report.progress import status_line
+from ..runner.cell import examine
+from . import RUNS, modules, options
+from .collection import DEADLINE
+from .summary import TERMINAL
+
+
+class Bench:
+    def __init__(self, item: pytest.Item) -> None:
+        __tracebackhide__ = True
+        self.item, self._config = item, item.config
+        self.settings = options.settings_for(item)
+
+    def complete(self, job: Job) -> Job:
+        prepare = functools.partial(modules.prepare_trainer, self._config)
+        return replace(job, modules=modules.loaded_by_path(self.item), prepare=prepare)
+
+    @contextlib.contextmanager
+    def host(self, label: str) -> Iterator[Host]:
+        timed, deadline = self._config.stash.get(DEADLINE, (None, None))
+        with status_line(self._config.stash.get(TERMINAL, None), label) as progress:
+            yield Host(deadline if timed is self.item else None, progress)
+
+    def run(self, job: Job, cell: Cell, test: str, *, quiet: bool = False) -> Result:
+        __tracebackhide__ = True
+        with self.host(cell.id) as host:
+            host = replace(host, relay_output=not quiet)
+            examined = examine(self.complete(job), cell, self.settings, host)
+            examined.result.nodeid = self.item.nodeid
+            folder = self._config.stash[options.CHOSEN].outputs.get("repro")
+            if folder and examined.result.findings:
+                from ..repro.make import reproduce
+
+                reproduce(
+                    examined, folder, test, host, os.fspath(self._config.invocation_params.dir)
+                )
+        return examined.result
+
+    def record(self, result: Result, test: str) -> data.Json:
+        run = data.run_of(result, test) | {"overrides": options.overrides(self.item)}
+        self._config.stash[RUNS].append(run)
+        return run

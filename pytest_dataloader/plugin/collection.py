@@ -1,0 +1,82 @@
+"""Makes one item for each cell, and notes what a cell must know before its test runs."""
+
+from __future__ import annotations
+
+import time
+
+import pytest
+
+from ..model.errors import UsageError
+from ..model.settings import Settings
+from .options import CHOSEN, settings_for
+
+#: The `time.monotonic()` by which a hang must be diagnosed, for the test in progress.
+DEADLINE = pytest.StashKey[tuple[pytest.Item, float]]()
+_STRAY = pytest.StashKey[bool]()
+
+
+def _start_template(config: pytest.Config, settings: Settings) -> None:
+    controls_workers = config.pluginmanager.has_plugin("dsession")
+    if settings.spawn == "warm" and "spawn" in settings.start:
+        if not (controls_workers or config.option.collectonly):
+            from ..engine import warm
+
+            warm.template_for(settings.preload)
+            config.add_cleanup(warm.stop_templates)
+
+
+def start_template_early(config: pytest.Config) -> None:
+    """The template then imports torch while the test modules do."""
+    _start_template(config, config.stash[CHOSEN].settings)
+
+
+def add_cells(metafunc: pytest.Metafunc) -> None:
+    if "_dl_cell" not in metafunc.fixturenames:
+        return
+    from ..model.cell import cells_of, why_unavailable
+
+    try:
+        settings = settings_for(metafunc.definition)
+    except UsageError:
+        return  # The fixture says so, and the other tests still run.
+    _start_template(metafunc.config, settings)
+    cells = [
+        pytest.param(
+            cell,
+            id=cell.id,
+            marks=[pytest.mark.skip(reason=why)] if (why := why_unavailable(cell)) else [],
+        )
+        for cell in cells_of(settings)
+    ]
+    metafunc.parametrize("_dl_cell", cells, indirect=True)
+
+
+def note_stray_markers(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """A marker on a class or a module is in use if any test in it uses `dl`."""
+    if config.stash[CHOSEN].audit:
+        return
+    marked = {
+        item: [node for node, _ in item.iter_markers_with_node("dataloader")] for item in items
+    }
+    uses = {item: "_dl_cell" in getattr(item, "fixturenames", ()) for item in items}
+    in_use = {node for item, nodes in marked.items() if uses[item] for node in nodes}
+    # A test chosen by its id may be the only one of its module that was collected.
+    partial = any("::" in argument for argument in config.args)
+    for item, nodes in marked.items():
+        if any(node not in in_use and (node is item or not partial) for node in nodes):
+            item.stash[_STRAY] = True
+
+
+def refuse_stray_marker(item: pytest.Item) -> None:
+    __tracebackhide__ = True
+    if item.stash.get(_STRAY, False):
+        raise UsageError(
+            f"{item.name} has a dataloader marker but does not use the dl fixture: "
+            f"write def {getattr(item, 'originalname', item.name)}(dl)"
+        )
+
+
+def note_timeout(item: pytest.Item, seconds: float) -> None:
+    # Leaves time to collect the stacks and to report.
+    margin = min(max(1.0, seconds / 5), 5.0, seconds / 2)
+    item.config.stash[DEADLINE] = item, time.monotonic() + seconds - margin

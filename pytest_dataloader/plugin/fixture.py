@@ -1,0 +1,147 @@
+"""The object behind the `dl` fixture."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pytest
+
+from ..model.cell import Cell, cells_of
+from ..model.errors import UsageError
+from ..model.plan import Job, Script
+from ..model.result import LoaderFailure, Result
+from ..model.sizing import Sizing
+from .bench import Bench
+from .expect import Expectation, Finds, Raises
+
+_DEBUGGABLE = ("dataset-error", "collate-error", "sampler-error", "source-error")
+
+
+class LoaderFixture:
+    """Runs loaders in one cell."""
+
+    def __init__(self, item: pytest.Item, cell: Cell | None) -> None:
+        __tracebackhide__ = True
+        self._item, self._bench = item, Bench(item)
+        if cell is None:
+            raise UsageError("dl must be an argument of the test or of a fixture: def test_x(dl)")
+        if cell not in cells_of(self._bench.settings):
+            raise UsageError(
+                "start, workers, prefetch and persistent choose the cells, so put them in a "
+                "marker on the test, not on one of its parameters"
+            )
+        self.cell = cell
+        self._expecting: list[Expectation] = []
+
+    def run(
+        self,
+        source: Any,
+        *,
+        before_epoch: Callable[[Any, int], object] | None = None,
+        step: Callable[[Any], object] | None = None,
+        keep: int = 0,
+        **loader_args: Any,
+    ) -> Result:
+        """Runs this cell, and returns the result whatever it holds."""
+        __tracebackhide__ = True
+        return self._run(Job(source, loader_args, before_epoch, step, keep))
+
+    def check(
+        self,
+        source: Any,
+        *,
+        before_epoch: Callable[[Any, int], object] | None = None,
+        step: Callable[[Any], object] | None = None,
+        keep: int = 0,
+        **loader_args: Any,
+    ) -> Result:
+        """Runs this cell, and fails the test on a finding."""
+        __tracebackhide__ = True
+        return self._check(Job(source, loader_args, before_epoch, step, keep))
+
+    def script(self, path: str | os.PathLike[str], *args: object) -> Result:
+        """Runs an unchanged training script in this cell, and fails the test on a finding."""
+        __tracebackhide__ = True
+        return self._check(Job(Script(os.path.abspath(path), tuple(map(str, args)))))
+
+    def size(self, source: Any, **loader_args: Any) -> Sizing:
+        """Measures the /dev/shm that the loader needs in this cell."""
+        __tracebackhide__ = True
+        from ..sizing.measure import size_cell
+
+        with self._bench.host("sizing") as host:
+            job = self._bench.complete(Job(source, loader_args))
+            sizing = size_cell(job, self.cell, self._bench.settings, host)
+        self._item.add_report_section("call", "dataloader size", sizing.text)
+        return sizing
+
+    def raises(
+        self,
+        type: type[BaseException] | tuple[type[BaseException], ...],
+        *,
+        match: str | re.Pattern[str] | None = None,
+        index: Any = None,
+        origin: str | None = None,
+        only: str | Iterable[str] | None = None,
+    ) -> Expectation:
+        """Holds when loading raises this error, and its traceback reaches the training loop."""
+        __tracebackhide__ = True
+        return Expectation(Raises(type, match, index, origin), self.cell, only, self._expecting)
+
+    def finds(
+        self,
+        code: str,
+        *,
+        match: str | re.Pattern[str] | None = None,
+        only: str | Iterable[str] | None = None,
+    ) -> Expectation:
+        """Holds when this finding is made."""
+        __tracebackhide__ = True
+        return Expectation(Finds(code, match), self.cell, only, self._expecting)
+
+    def _named(self, cell: str) -> str:
+        """This test's node id in another cell, or with no cell."""
+        head, _, inside = self._item.nodeid.partition("[")
+        others = re.sub(rf"(?<![^-]){re.escape(self.cell.id)}(?![^-])", "\0", inside[:-1], count=1)
+        inside = others.replace("\0", cell) if cell else re.sub("\0-?|-\0$", "", others)
+        return f"{head}[{inside}]" if inside else head
+
+    def _run(self, job: Job) -> Result:
+        __tracebackhide__ = True
+        result = self._bench.run(job, self.cell, self._named(""))
+        has_main = any(cell.id == "main" for cell in cells_of(self._bench.settings))
+        for found in result.findings:
+            if (
+                found.without_workers
+                and found.code in _DEBUGGABLE
+                and has_main
+                and not isinstance(job.source, Script)
+            ):
+                nodeid = shlex.quote(self._item.config.cwd_relative_nodeid(self._named("main")))
+                found.text += f"\nDebug it in this process: pytest {nodeid} --pdb"
+        run = self._bench.record(result, self._named(""))
+        for expectation in self._expecting:
+            expectation._seen.append((result, run))
+        return result
+
+    def _check(self, job: Job) -> Result:
+        __tracebackhide__ = True
+        result = self._run(job)
+        if result.ok:
+            return result
+        debugging = self._item.config.getoption("usepdb", False) and not self._expecting
+        raised = any(found.code in _DEBUGGABLE for found in result.findings)
+        if (
+            debugging
+            and raised
+            and self.cell.start == "main"
+            and not isinstance(job.source, Script)
+        ):
+            from ..engine.debug import traceback_here
+
+            raise LoaderFailure(result).with_traceback(traceback_here(job, self._bench.settings))
+        raise LoaderFailure(result)

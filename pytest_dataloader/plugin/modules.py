@@ -1,0 +1,53 @@
+"""Keeps the way pytest imports and logs from becoming the cause of a finding."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from types import ModuleType
+
+import pytest
+
+from ..model.origins import origin_of
+
+
+def _conftests(config: pytest.Config) -> dict[str, ModuleType]:
+    """By a name that leads to each. Several may be called `conftest`, and only one keeps that."""
+    plugins = config.pluginmanager.get_plugins()
+    files = {
+        str(each.__file__): each
+        for each in plugins
+        if isinstance(each, ModuleType) and each.__name__.endswith("conftest")
+    }
+    return {
+        module.__name__ if sys.modules.get(module.__name__) is module else f"conftest_{n}": module
+        for n, (_, module) in enumerate(sorted(files.items()))
+    }
+
+
+def loaded_by_path(item: pytest.Item) -> dict[str, str]:
+    """The files of test modules and conftests, which a spawned worker may not find by name."""
+    modules = {
+        name: module
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType
+        and type(vars(module).get("__loader__")).__name__ == "AssertionRewritingHook"
+    }
+    modules |= _conftests(item.config)
+    if own := getattr(item, "module", None):
+        modules[own.__name__] = own
+    files = {name: str(module.__file__) for name, module in modules.items()}
+    return {name: file for name, file in files.items() if origin_of(file) == "user"}
+
+
+def prepare_trainer(config: pytest.Config) -> None:
+    """Runs in the trainer."""
+    for name, module in _conftests(config).items():
+        if name != module.__name__:
+            sys.modules[name] = module
+            for value in vars(module).values():
+                if callable(value) and getattr(value, "__module__", None) == module.__name__:
+                    value.__module__ = name
+    # pytest's handlers keep every record, which would look like a leak, and show none of them.
+    root = logging.getLogger()
+    root.handlers = [h for h in root.handlers if not type(h).__module__.startswith("_pytest")]

@@ -1,0 +1,110 @@
+"""Options, ini keys and marker arguments, all derived from the declared settings."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from ..model.errors import UsageError
+from ..model.settings import DECLARED, Settings, boolean, option_name
+
+_OUTPUTS = {
+    "json": ("FILE", "write every run to this JSON file"),
+    "html": ("FILE", "write a self-contained HTML report"),
+    "repro": ("DIR", "write a reduced reproducer and a bug report for each fault"),
+}
+_AUDIT = "check every DataLoader that the tests iterate"
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("dataloader", "PyTorch DataLoader checks")
+    forms = {name: (about["form"], about["meaning"]) for name, about in DECLARED.items()}
+    for name, (form, meaning) in {**forms, **_OUTPUTS, "audit": ("", _AUDIT)}.items():
+        kind: dict[str, Any] = {"metavar": form}
+        if name in ("strict", "audit"):
+            kind = {"action": "store_const", "const": True}
+        group.addoption(option_name(name, "--dl-"), dest=f"dl_{name}", help=meaning, **kind)
+        parser.addini(f"dl_{name}", meaning, default=None)
+
+
+def _ini(config: pytest.Config, key: str) -> object:
+    try:
+        value = config.getini(key)
+    except TypeError:
+        # pytest 9 wants a string here, but a number or a list in TOML is as good.
+        raw = (getattr(config, "_inicfg", None) or config.inicfg)[key]
+        value = getattr(raw, "value", raw)
+    return None if value == "" else value
+
+
+class Chosen(NamedTuple):
+    """What the command line and the ini file say."""
+
+    settings: Settings
+    #: The settings that were given as options, as they were written.
+    given: dict[str, object]
+    outputs: dict[str, Path]
+    audit: bool
+
+    @classmethod
+    def from_config(cls, config: pytest.Config) -> Chosen:
+        names = [*DECLARED, *_OUTPUTS, "audit"]
+        ini = {n: value for n in names if (value := _ini(config, f"dl_{n}")) is not None}
+        given = {n: value for n in names if (value := config.getoption(f"dl_{n}")) is not None}
+        outputs = {n: config.rootpath / str(ini.pop(n)) for n in _OUTPUTS if n in ini}
+        outputs |= {n: config.invocation_params.dir / given.pop(n) for n in _OUTPUTS if n in given}
+        written = ini.pop("audit", False)
+        try:
+            audit = given.pop("audit", False) or boolean(written)
+        except ValueError as error:
+            raise pytest.UsageError(f"dl_audit: {written!r} {error}") from None
+        try:
+            settings = Settings().updated(ini, "dl_{}".format)
+            settings = settings.updated(given, lambda name: option_name(name, "--dl-"))
+            _check(settings, outputs)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
+        return cls(settings, given, outputs, audit)
+
+
+def _check(settings: Settings, outputs: dict[str, Path]) -> None:
+    if settings.shm_backend != "auto":
+        from .. import shm
+
+        shm.choose(settings.shm_backend)
+    for name, path in outputs.items():
+        from ..report.data import check_writable
+
+        check_writable(path, f"--dl-{name}", folder=name == "repro")
+
+
+CHOSEN = pytest.StashKey[Chosen]()
+
+
+def marker_values(node: Any) -> dict[str, object]:
+    """For each setting, the value of the closest marker that gives it."""
+    values: dict[str, object] = {}
+    for mark in node.iter_markers("dataloader"):
+        if mark.args:
+            raise UsageError(
+                f"the dataloader marker takes named settings, such as shm='256M', not {mark.args[0]!r:.60}"
+            )
+        values = {**mark.kwargs, **values}
+    return values
+
+
+def settings_for(node: Any) -> Settings:
+    return node.config.stash[CHOSEN].settings.updated(
+        marker_values(node), "marker argument {}".format
+    )  # type: ignore[no-any-return]
+
+
+def overrides(node: Any) -> list[str]:
+    chosen, settings = node.config.stash[CHOSEN], settings_for(node)
+    return [
+        f"the marker's {name}={value} overrides {option_name(name, '--dl-')}={chosen.given[name]}"
+        for name, value in marker_values(node).items()
+        if name in chosen.given and getattr(settings, name) != getattr(chosen.settings, name)
+    ]

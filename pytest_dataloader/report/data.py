@@ -1,0 +1,133 @@
+"""The JSON report: its form, and writing and reading it."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import platform
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..model.errors import UsageError
+from ..model.result import Finding, Result
+from .versions import installed
+
+SCHEMA = 1
+Json = dict[str, Any]
+
+
+def environment() -> Json:
+    return {
+        "python": platform.python_version(),
+        "torch": installed("torch"),
+        "platform": sys.platform,
+        "plugin": installed("pytest-dataloader"),
+    }
+
+
+def _plain(index: Any) -> Any:
+    if isinstance(index, list | tuple):
+        return [_plain(item) for item in index]
+    is_plain = isinstance(index, int | str) or (isinstance(index, float) and math.isfinite(index))
+    return index if is_plain else repr(index)
+
+
+def _finding(found: Finding) -> Json:
+    return {
+        "code": found.code,
+        "text": found.text,
+        "indices": _plain(found.indices),
+        "worker": found.worker,
+        "surfaced_as": found.surfaced_as,
+        "without_workers": found.without_workers,
+        "culprits": found.culprits,
+        "reproducer": found.reproducer and asdict(found.reproducer),
+    }
+
+
+def run_of(result: Result, test: str) -> Json:
+    """Only builtin types, so that xdist can carry it. `test` is the node id without the cell."""
+    return {
+        "nodeid": result.nodeid,
+        "test": test,
+        "cell": asdict(result.cell),
+        "ok": result.ok,
+        "expected": False,
+        "batches": result.batches,
+        "seconds": round(result.seconds, 3),
+        "caveats": result.caveats,
+        "spawn": result.spawn,
+        "shm": {**asdict(result.shm), "timeline": [list(point) for point in result.shm.timeline]},
+        "memory": asdict(result.memory),
+        "findings": [_finding(found) for found in result.findings],
+        "ignored": [_finding(found) for found in result.ignored],
+        "overrides": [],
+        "built_at": None,
+    }
+
+
+def verdict(run: Json) -> str:
+    if run["findings"]:
+        return str(run["findings"][0]["code"])
+    return "ok" if run.get("ok", True) else "strict"
+
+
+def has_failed(run: Json) -> bool:
+    return verdict(run) != "ok" and not run.get("expected")
+
+
+def test_of(run: Json) -> str:
+    return str(run.get("test") or run["nodeid"].replace(f"[{run['cell']['id']}]", ""))
+
+
+def document(runs: list[Json]) -> Json:
+    return {"schema": SCHEMA, "environment": environment(), "runs": runs}
+
+
+def check_writable(path: Path, option: str, *, folder: bool = False) -> None:
+    """Refuses a bad destination before the run, not after it."""
+    existing = next(each for each in [path, *path.parents] if each.exists())
+    if existing.is_dir() != (folder or existing != path):
+        kind = "a folder" if existing.is_dir() else "a file"
+        raise UsageError(f"{option}: cannot write to {path}, since {existing} is {kind}")
+    if not os.access(existing, os.W_OK):
+        raise UsageError(f"{option}: there is no permission to write to {existing}")
+
+
+def write(path: Path, text: str) -> None:
+    """A reader finds the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    in_place = path.is_symlink() or (path.exists() and not path.is_file())
+    draft = path if in_place else path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    if not in_place:
+        draft.replace(path)
+
+
+def dumps(data: Json) -> str:
+    return json.dumps(data, indent=1) + "\n"
+
+
+def read(path: Path) -> Json:
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is cut off, or is not JSON: {error}") from None
+    schema = data.get("schema") if isinstance(data, dict) else None
+    if type(schema) is int and schema > SCHEMA:
+        raise UsageError(f"{path} has schema {schema}; upgrade pytest-dataloader to read it")
+    try:
+        valid = schema == SCHEMA and isinstance(data["environment"]["torch"], str)
+        for run in data["runs"]:
+            named = test_of(run) and verdict(run) and isinstance(run["cell"]["id"], str)
+            valid = valid and bool(named) and isinstance(run["shm"]["peak"], int)
+    except (KeyError, TypeError, AttributeError, IndexError):
+        valid = False
+    if not valid:
+        raise UsageError(f"{path} is not a report written by --dl-json")
+    return dict(data)

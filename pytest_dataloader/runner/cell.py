@@ -1,0 +1,161 @@
+"""The one function that runs a cell and diagnoses it."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from .. import shm
+from ..diagnose import errors, loud, silent, text
+from ..engine import internals, sources
+from ..engine.supervisor import Host
+from ..model.cell import Cell, why_unavailable
+from ..model.codes import COMPARED
+from ..model.errors import UsageError
+from ..model.events import Phase
+from ..model.plan import Job, Plan, Record, Script
+from ..model.result import Finding, Memory, ProcessMemory, Result, SharedMemory
+from ..model.settings import Settings
+from ..model.trace import Trace
+from ..model.units import count
+from . import callbacks
+from .attempt import attempt
+from .lab import Lab
+
+#: Samples that each worker fingerprints in an epoch. They bound the extra runs.
+_RECORD = Record(indexed=64, streamed=1024)
+_SCRIPT_LOADERS = 4
+_MAY_NEED_WORKERS = (
+    "dataset-error",
+    "collate-error",
+    "sampler-error",
+    "traceback-lost",
+    "worker-crash",
+    "hang",
+    "open-files-exhausted",
+    "missing-samples",
+)
+
+
+@dataclass(frozen=True)
+class Examined:
+    job: Job
+    trace: Trace
+    result: Result
+
+
+def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
+    __tracebackhide__ = True
+    began = time.monotonic()
+    sources.check_job(job)
+    if why := why_unavailable(cell):
+        raise UsageError(why)
+    compares = cell.start != "main" and not set(COMPARED) <= set(settings.ignore)
+    backend, _ = shm.choose(settings.shm_backend)
+    if backend == "emulated" and not internals.can_watch_sharing():
+        if settings.shm_backend == backend:
+            raise UsageError("shm_backend=emulated cannot work with this release of torch")
+        backend = "estimated"
+    record = _RECORD if compares and internals.can_watch_fetches() else None
+    trace, found = attempt(
+        job, Plan(cell, settings, backend, record=record, measure_memory=True), host
+    )
+    for failure in trace.failures:
+        if failure.phase == Phase.CALLBACK and not found:
+            raise callbacks.rebuilt(failure)
+    caveats = [*trace.caveats, *internals.missing(), *_weaknesses(trace)]
+    if found:
+        findings = [_looked_into(found, job, trace, host)]
+        if found.code in settings.ignore and not trace.finished:
+            caveats.append(f"the run stopped at an ignored {found.code}")
+    else:
+        findings = list(_silent(job, trace, host, caveats)) if record else []
+    result = _result(trace, findings, caveats, time.monotonic() - began)
+    return Examined(job, trace, result)
+
+
+def _looked_into(found: Finding, job: Job, trace: Trace, host: Host) -> Finding:
+    if isinstance(job.source, Script):
+        job = replace(job, source=replace(job.source, focus=trace.current))
+    lab = Lab(job, trace, host)
+    if found.code in ("worker-crash", "hang") and (narrowed := lab.narrow(trace)):
+        found = loud.diagnose(narrowed) or found
+    if trace.loaders and not trace.loader.workers:
+        found.without_workers = True
+    elif found.without_workers is None and found.code in _MAY_NEED_WORKERS:
+        found.without_workers = lab.occurs_without_workers(found)
+    elif found.code == "worker-init-error":
+        found.without_workers = False
+    errors.say_scope(found, trace)
+    return found
+
+
+def _silent(job: Job, trace: Trace, host: Host, caveats: list[str]) -> Iterator[Finding]:
+    ignore = trace.plan.settings.ignore
+    loaders = [info for info in trace.loaders.values() if info.workers]
+    if loaders[_SCRIPT_LOADERS:]:
+        caveats.append(f"only the first {_SCRIPT_LOADERS} loaders' samples were compared")
+    for info in loaders[:_SCRIPT_LOADERS]:
+        one, focused = trace, job
+        if isinstance(job.source, Script):
+            one = _first_epoch_of(trace, info.number)
+            focused = replace(job, source=replace(job.source, focus=info.number))
+        for found in silent.diagnose(one, Lab(focused, one, host), caveats):
+            # A later loader's data may depend on the training before it, which is not replayed.
+            if info.number and found.code == "data-mismatch":
+                continue
+            errors.say_scope(found, one)
+            yield found
+            if found.code not in ignore:
+                return
+
+
+def _first_epoch_of(trace: Trace, loader: int) -> Trace:
+    """What a script does between epochs cannot be replayed."""
+    return replace(
+        trace,
+        current=loader,
+        samples=[e for e in trace.samples if (e.place.loader, e.place.epoch) == (loader, 0)],
+        generators=[e for e in trace.generators if (e.place.loader, e.place.epoch) == (loader, 0)],
+    )
+
+
+def _weaknesses(trace: Trace) -> Iterator[str]:
+    plan = trace.plan
+    if trace.cut_short:
+        yield f"cut short after {count(plan.settings.batches or 0, 'batch', 'batches')}"
+    if plan.backend == "estimated" and plan.shm_limit:
+        yield "shared memory was estimated from the batches, not limited"
+    if trace.finished and not trace.delivered:
+        yield "the loader gave no batch" if trace.loaders else "the script iterated no loader"
+    elif plan.cell.start != "main" and trace.loaders:
+        if not any(info.workers for info in trace.loaders.values()):
+            yield "no loader of the script has workers; the `workers` setting gives them some"
+
+
+def _result(trace: Trace, findings: list[Finding], caveats: list[str], seconds: float) -> Result:
+    plan, settings = trace.plan, trace.plan.settings
+    points = sorted(point for point in trace.timeline if point[1])
+    timeline = [(round(at - points[0][0], 4), used) for at, used in points]
+    processes = [
+        ProcessMemory(text.worker_of(worker), use.uss, use.pss, use.gained)
+        for worker, use in sorted(trace.memory.items())
+    ]
+    return Result(
+        cell=text.cell_of(trace),
+        batches=trace.delivered,
+        seconds=seconds,
+        shm=SharedMemory(plan.backend or "", plan.shm_limit, trace.shm_peak, timeline),
+        memory=Memory(
+            plan.memory_limit, trace.memory_peak.total if trace.memory_peak else None, processes
+        ),
+        findings=[each for each in findings if each.code not in settings.ignore],
+        ignored=[each for each in findings if each.code in settings.ignore],
+        caveats=list(dict.fromkeys(caveats)),
+        spawn=settings.spawn if plan.cell.start == "spawn" else None,
+        steps=[pickle.loads(data) for data in trace.steps],
+        kept=[pickle.loads(data) for data in trace.kept],
+        _strict=settings.strict,
+    )
