@@ -49,6 +49,7 @@ def duplicated(trace: Trace, generators: list[str], field: str, evidence: str) -
         code,
         culprits=culprits,
         _field=field,
+        _generators=generators,
     )
 
 
@@ -75,4 +76,5 @@ def frozen(trace: Trace, generators: list[str], field: str, places: int) -> Find
         code,
         culprits=culprits,
         _field=field,
+        _generators=generators,
     )

@@ -201,7 +201,7 @@ class _Watch:
         try:
             collated = self._collate(data)
         except Exception:
-            if listed and self._batched:
+            if listed and self._batched and not self._probe.sharing.overflowed:
                 self._blame(samples)
             raise
         if listed and samples and self._known_good is None:
@@ -222,6 +222,7 @@ class _Watch:
         )
 
     def _blame(self, samples: list[Any]) -> None:
+        self._probe.sharing.thread.batch = None  # the trials are no part of it
         with contextlib.suppress(Exception):
             if found := oddity.find_odd(samples, self._collate, self._known_good):
                 position, difference = found

@@ -125,7 +125,7 @@ class Pass:
         """
         this, crew = self._probe, self.variant.crew
         plan = this.plan
-        waits = plan.paced or (self.batches == 1 and plan.backend is not None)
+        waits = plan.paced or (self.batches == 1 and plan.backend is not None and not plan.timed)
         if waits and crew:
             this.slot.enter(Phase.LOOP)
             crew.wait_until_full()

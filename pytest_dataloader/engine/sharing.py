@@ -49,6 +49,7 @@ class Sharing:
         self._turn = threading.RLock()
         self._lock = os.open(channel.path("lock"), os.O_CREAT) if self._limit else None
         self._unread = self._highest = 0
+        self.overflowed = False
         self._segments: dict[int, _Segment] = {}
         #: `batch` is the record of the batch that this thread is making or sending.
         self.thread = threading.local()
@@ -78,6 +79,7 @@ class Sharing:
         if (used := self.meter.used()) is None:
             return
         if self._limit and used + pages > self._limit:
+            self.overflowed = True
             self._on_full(pages, used)
             # On a real mount the allocation goes ahead, and fails as it would in training.
             if self._emulated:

@@ -15,6 +15,7 @@ from ..model.settings import DECLARED
 from .graph import is_a, safe_repr, type_name, walk
 
 _FORMS = "a dataset, a DataLoader, or a function of no arguments that returns either"
+_OURS = "_dataloader_made_for_dataset"
 _NEEDS_WORKERS = ("prefetch_factor", "persistent_workers", "multiprocessing_context")
 
 
@@ -99,7 +100,13 @@ def build(job: Job) -> tuple[Any, Any]:
     arguments = dict(job.loader_args)
     assumed = "num_workers" not in arguments and any(map(arguments.get, _NEEDS_WORKERS))
     loader = DataLoader(made, **arguments, **({"num_workers": 2} if assumed else {}))
+    vars(loader)[_OURS] = True
     return loader, loader
+
+
+def built_loader(loader: Any) -> bool:
+    """Whether the source gave this loader, and not just its dataset."""
+    return _OURS not in vars(loader)
 
 
 def _refuse_threads(loader: Any) -> None:

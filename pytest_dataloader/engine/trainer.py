@@ -66,7 +66,6 @@ class _Trainer:
         self._probe = probe.current()
         self._probe.slot.worker = -1
         self._pacer = Pacer(brief.container)
-        self._inner: Any = None
         if limit := self._plan.settings.open_files:
             # All but the standard streams, and the one that the listing itself takes.
             self._probe.emit(Note("inherited_files", len(descriptors.open_now()) - 4))
@@ -87,16 +86,16 @@ class _Trainer:
         self._finish()
 
     def _drive(self, outer: Any, inner: Any) -> None:
-        job, self._inner = self._job, inner
+        job = self._job
         if not sources.is_function(job.source) and not isinstance(job.source, Script):
             self._probe.roots = {"dataset": inner.dataset}
             isolation.own_shared_tensors(self._probe.roots)
+        if job.adapt:
+            outer, inner = job.adapt(outer, inner)
         if job.visit:
-            answer = job.visit(inner if outer is inner else (outer, inner))
-            if answer is not None:
-                self._probe.emit(Note("answer", answer))
-                return
-        Loop(job, self._pacer, outer, inner).run()
+            self._probe.emit(Note("answer", job.visit(outer, inner)))
+        else:
+            Loop(job, self._pacer, outer, inner).run()
 
     def _take_over(self, loader: Any) -> NoReturn:
         with self._reporting():

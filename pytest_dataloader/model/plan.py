@@ -36,8 +36,10 @@ class Job:
     modules: Mapping[str, str] = field(default_factory=dict)
     #: Runs in the trainer before the source is called.
     prepare: Callable[[], object] | None = None
-    #: Runs in the trainer on the built loader. What it returns comes back as `Trace.answer`.
-    visit: Callable[[Any], object] | None = None
+    #: Runs in the trainer, and exchanges what the loop iterates and the loader inside that.
+    adapt: Callable[[Any, Any], tuple[Any, Any]] | None = None
+    #: Runs on those two in place of the loop. What it returns comes back as `Trace.answer`.
+    visit: Callable[[Any, Any], object] | None = None
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,8 @@ class Plan:
     passes: tuple[Pass, ...] | None = None
     record: Record | None = None
     experiment: Experiment = field(default_factory=Experiment)
-    #: Waits for full queues at every batch, even with no limit set.
-    slow_step: bool = False
+    #: Never waits for the queues to fill, so that the loader's own speed shows.
+    timed: bool = False
     measure_memory: bool = False
     #: The trainer is a new interpreter, not a fork of the test process.
     fresh: bool = False
@@ -103,7 +105,7 @@ class Plan:
 
     @property
     def paced(self) -> bool:
-        return self.slow_step or bool(self.shm_limit or self.memory_limit)
+        return bool(self.shm_limit or self.memory_limit)
 
     @property
     def warm(self) -> bool:

@@ -43,6 +43,7 @@ class Finding:
     _status: int | None = field(default=None, repr=False)
     #: The sample's field that shows a silent fault.
     _field: str | None = field(default=None, repr=False)
+    _generators: list[str] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)

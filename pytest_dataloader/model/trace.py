@@ -109,15 +109,16 @@ class Trace:
         """The peak under a slow step: measured if the run was paced, else completed by sums."""
         if self.plan.paced and self.plan.backend != "estimated":
             return self.shm_measured
-        return max(self.shm_measured, self.shm_base + self._fullest_window())
+        return max(self.shm_measured, self.shm_base + self.fullest_window())
 
-    def _fullest_window(self) -> int:
+    def fullest_window(self, in_flight: int | None = None) -> int:
+        """The most that consecutive batches take, if this many are alive at once."""
         fullest = 0
         by_pass: dict[tuple[int, int], list[int]] = {}
         for batch in sorted(self.batches, key=lambda each: each.place):
             by_pass.setdefault((batch.place.loader, batch.place.epoch), []).append(batch.shared)
         for (number, _), sizes in by_pass.items():
-            width, running = self.loaders.get(number, self.loader).in_flight, 0
+            width, running = in_flight or self.loaders.get(number, self.loader).in_flight, 0
             for position, size in enumerate(sizes):
                 running += size - (sizes[position - width] if position >= width else 0)
                 fullest = max(fullest, running)

@@ -57,7 +57,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> None:
-    collection.note_timeout(item, settings.timeout)
+    collection.note_timeout(item, settings)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,6 +19,7 @@ from ..model.cell import cells_of, why_unavailable
 from ..model.errors import UsageError
 from ..model.plan import Job
 from .bench import Bench
+from .collection import outside_timeout
 
 
 class Audit:
@@ -45,7 +46,8 @@ class Audit:
         self._loaders[id(loader)] = loader
         if (kind := iteration.kind_of(loader)) not in self._kinds:
             self._kinds.add(kind)
-            self._check(self._item, loader, kind)
+            with outside_timeout(self._item):
+                self._check(self._item, loader, kind)
 
     def _check(self, item: pytest.Item, loader: Any, kind: str) -> None:
         built = iteration.built_at(loader)

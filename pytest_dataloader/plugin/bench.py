@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,7 +17,7 @@ from ..report import data
 from ..report.progress import status_line
 from ..runner.cell import examine
 from . import RUNS, modules, options
-from .collection import DEADLINE
+from .collection import deadline_of, outside_timeout
 from .summary import TERMINAL
 
 
@@ -33,24 +32,21 @@ class Bench:
         return replace(job, modules=modules.loaded_by_path(self.item), prepare=prepare)
 
     @contextlib.contextmanager
-    def host(self, label: str) -> Iterator[Host]:
-        timed, deadline = self._config.stash.get(DEADLINE, (None, None))
+    def host(self, label: str, *, quiet: bool = False) -> Iterator[Host]:
         with status_line(self._config.stash.get(TERMINAL, None), label) as progress:
-            yield Host(deadline if timed is self.item else None, progress)
+            yield Host(deadline_of(self.item), progress, relay_output=not quiet)
 
     def run(self, job: Job, cell: Cell, test: str, *, quiet: bool = False) -> Result:
         __tracebackhide__ = True
-        with self.host(cell.id) as host:
-            host = replace(host, relay_output=not quiet)
+        with self.host(cell.id, quiet=quiet) as host:
             examined = examine(self.complete(job), cell, self.settings, host)
-            examined.result.nodeid = self.item.nodeid
-            folder = self._config.stash[options.CHOSEN].outputs.get("repro")
-            if folder and examined.result.findings:
-                from ..repro.make import reproduce
+        examined.result.nodeid = self.item.nodeid
+        folder = self._config.stash[options.CHOSEN].outputs.get("repro")
+        if folder and examined.result.findings:
+            from ..repro.make import reproduce
 
-                reproduce(
-                    examined, folder, test, host, os.fspath(self._config.invocation_params.dir)
-                )
+            with outside_timeout(self.item), self.host("reproducer", quiet=True) as host:
+                reproduce(examined, test, folder, self._config.invocation_params.dir, host)
         return examined.result
 
     def record(self, result: Result, test: str) -> data.Json:

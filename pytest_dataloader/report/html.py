@@ -1,5 +1,68 @@
-"""x"""
+"""The self-contained HTML report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import jinja2
+
+from ..model.units import show_size
+from . import data, terminal
+
+_WIDTH, _HEIGHT = 560, 130
 
 
-def page(d):
-    return ""
+@dataclass(frozen=True)
+class _Plot:
+    """Coordinates from the top left of a box of `_WIDTH` by `_HEIGHT`."""
+
+    points: str
+    peak: float
+    limit: float | None
+    seconds: float
+
+
+def _plot(run: data.Json) -> _Plot | None:
+    shm = run["shm"]
+    if not shm["timeline"]:
+        return None
+    top = 1.1 * max(shm["limit"] or 0, shm["peak"], *(used for _, used in shm["timeline"]))
+    seconds = shm["timeline"][-1][0]
+
+    def height(size: int) -> float:
+        return round(_HEIGHT * (1 - size / top), 1)  # type: ignore[no-any-return]
+
+    corners, level = [(0.0, float(_HEIGHT))], float(_HEIGHT)
+    for at, used in shm["timeline"]:
+        # The last reading needs some width too.
+        across = round(0.96 * _WIDTH * at / (seconds or 1), 1)
+        corners += [(across, level), (across, level := height(used))]
+    corners += [(_WIDTH, level), (_WIDTH, _HEIGHT)]
+    points = " ".join(f"{x},{y}" for x, y in corners)
+    return _Plot(
+        points, height(shm["peak"]), height(shm["limit"]) if shm["limit"] else None, seconds
+    )
+
+
+def page(document: data.Json) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        size=show_size, verdict=data.verdict, failed=data.has_failed, plot=_plot
+    )
+    runs = [{**run, "anchor": f"run-{number}"} for number, run in enumerate(document["runs"])]
+    return environment.get_template("page.html").render(
+        environment=document["environment"],
+        tables=terminal.by_cells(runs),
+        runs=sorted(
+            runs, key=lambda run: (not data.has_failed(run), run["test"], run["cell"]["id"])
+        ),
+        failures=sum(map(data.has_failed, runs)),
+        width=_WIDTH,
+        height=_HEIGHT,
+    )

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ..model.tables import aligned
 from ..model.units import show_size
 from .data import Json, test_of, verdict
 
 Grid = dict[str, dict[str, Json]]
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(entry.ljust(width) for entry, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    ]
 
 
 def grid(runs: Sequence[Json]) -> Grid:

@@ -16,7 +16,7 @@ from ..model.codes import COMPARED
 from ..model.errors import UsageError
 from ..model.events import Phase
 from ..model.plan import Job, Plan, Record, Script
-from ..model.result import Finding, Memory, ProcessMemory, Result, SharedMemory
+from ..model.result import Finding, LoaderFailure, Memory, ProcessMemory, Result, SharedMemory
 from ..model.settings import Settings
 from ..model.trace import Trace
 from ..model.units import count
@@ -46,6 +46,25 @@ class Examined:
     result: Result
 
 
+def backend_for(settings: Settings) -> str:
+    backend, _ = shm.choose(settings.shm_backend)
+    if backend == "emulated" and not internals.can_watch_sharing():
+        if settings.shm_backend == backend:
+            raise UsageError("shm_backend=emulated cannot work with this release of torch")
+        return "estimated"
+    return backend
+
+
+def measure(job: Job, plan: Plan, host: Host) -> Trace:
+    """A run that is meant to end well. Raises `LoaderFailure` if it does not."""
+    __tracebackhide__ = True
+    trace, found = attempt(job, plan, host)
+    if found:
+        result = _result(trace, [], [], trace.seconds)
+        raise LoaderFailure(replace(result, findings=[found]))
+    return trace
+
+
 def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
     __tracebackhide__ = True
     began = time.monotonic()
@@ -53,11 +72,7 @@ def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
     if why := why_unavailable(cell):
         raise UsageError(why)
     compares = cell.start != "main" and not set(COMPARED) <= set(settings.ignore)
-    backend, _ = shm.choose(settings.shm_backend)
-    if backend == "emulated" and not internals.can_watch_sharing():
-        if settings.shm_backend == backend:
-            raise UsageError("shm_backend=emulated cannot work with this release of torch")
-        backend = "estimated"
+    backend = backend_for(settings)
     record = _RECORD if compares and internals.can_watch_fetches() else None
     trace, found = attempt(
         job, Plan(cell, settings, backend, record=record, measure_memory=True), host

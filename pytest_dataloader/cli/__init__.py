@@ -1,0 +1,20 @@
+"""The `pytest-dataloader` command."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from ..model.errors import UsageError
+from . import arguments, commands
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = arguments.parser().parse_args(argv)
+    try:
+        return int(getattr(commands, args.command)(args))
+    except UsageError as error:
+        print(f"pytest-dataloader: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

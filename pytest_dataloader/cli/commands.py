@@ -1,0 +1,136 @@
+"""One function for each command. Each returns the exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from ..model.cell import cells_of, why_unavailable
+from ..model.errors import UsageError
+from ..model.plan import Job, Script
+from ..model.result import LoaderFailure
+from ..model.settings import Settings
+from ..report import data, terminal
+from ..report.progress import status_line
+from .arguments import settings_of
+
+_STDERR = 2
+
+
+@contextlib.contextmanager
+def _users_output_to_stderr() -> Iterator[None]:
+    """Standard output is for the report alone, which may be JSON."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(_STDERR, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def check(args: Namespace) -> int:
+    from .target import job_for
+
+    settings = _checked(args)
+    with _users_output_to_stderr():
+        runs = _run_cells(job_for(args.target), args.target, settings, args.repro)
+    return _report(runs, args)
+
+
+def script(args: Namespace) -> int:
+    settings = _checked(args)
+    job = Job(Script(os.path.abspath(args.path), tuple(args.args)))
+    with _users_output_to_stderr():
+        runs = _run_cells(job, args.path, settings, args.repro)
+    return _report(runs, args)
+
+
+def _checked(args: Namespace) -> Settings:
+    for option, path in (("--html", args.html), ("--repro", args.repro)):
+        if path:
+            data.check_writable(path.absolute(), option, folder=option == "--repro")
+    return settings_of(args)
+
+
+def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> list[data.Json]:
+    from ..engine.supervisor import Host
+    from ..repro.make import reproduce
+    from ..runner.cell import examine
+
+    runs = []
+    for cell in cells_of(settings):
+        if why := why_unavailable(cell):
+            print(f"skipped {cell.id}: {why}", file=sys.stderr)
+            continue
+        with status_line(_STDERR, cell.id) as progress:
+            examined = examine(job, cell, settings, Host(progress=progress))
+            if repro:
+                host = Host(progress=progress, relay_output=False)
+                reproduce(examined, name, repro.absolute(), Path.cwd(), host)
+        examined.result.nodeid = f"{name}[{cell.id}]"
+        runs.append(data.run_of(examined.result, name))
+    return runs
+
+
+def _report(runs: list[data.Json], args: Namespace) -> int:
+    document = data.document(runs)
+    if args.json:
+        print(data.dumps(document), end="")
+    else:
+        for run in runs:
+            for found in run["findings"]:
+                print(found["text"], end="\n\n")
+        print(*terminal.table(runs, shutil.get_terminal_size().columns), sep="\n")
+    if args.html:
+        from ..report import html
+
+        data.write(args.html, html.page(document))
+    return any(map(data.has_failed, runs))
+
+
+def size(args: Namespace) -> int:
+    from .target import job_for
+
+    settings = settings_of(args)
+    from ..engine.supervisor import Host
+    from ..sizing.measure import size_all
+
+    try:
+        with _users_output_to_stderr(), status_line(_STDERR, "sizing") as progress:
+            sizing = size_all(job_for(args.target), settings, Host(progress=progress))
+    except LoaderFailure as failure:
+        document = data.document([data.run_of(failure.result, args.target)])
+        print(data.dumps(document) if args.json else failure)
+        return 1
+    print(data.dumps(asdict(sizing)) if args.json else sizing.text)
+    return bool(sizing.limit and sizing.minimum > sizing.limit)
+
+
+def doctor(args: Namespace) -> int:
+    from ..report import machine
+
+    facts = machine.facts()
+    print(data.dumps(facts) if args.json else machine.describe(facts))
+    return 0
+
+
+def compare(args: Namespace) -> int:
+    from ..report.compare import compare as side_by_side
+
+    if len(args.reports) < 2:
+        raise UsageError("compare needs two or more reports: compare old.json new.json")
+    compared = side_by_side([(str(path), data.read(path)) for path in args.reports])
+    if args.json:
+        print(data.dumps(asdict(compared)), end="")
+    else:
+        print(compared.markdown() if args.markdown else compared.text())
+    return bool(compared.regressions)

@@ -1,0 +1,1 @@
+"""Reduces a fault, writes it as a script that needs only torch, and verifies that script."""

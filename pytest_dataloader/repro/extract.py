@@ -1,0 +1,143 @@
+"""The part of a script that builds the user's loader. Runs in the trainer."""
+
+from __future__ import annotations
+
+import ast
+import types
+from dataclasses import dataclass
+from typing import Any
+
+from ..engine import sources
+from ..model.plan import Job
+from .case import Case
+from .definitions import Definitions, Unwritable
+from .literals import Literals
+
+
+@dataclass(frozen=True)
+class Style:
+    #: Copies the user's definitions, or else imports them.
+    copy: bool
+    #: Calls the source function, or else writes the objects' state.
+    calls: bool
+    constructors: bool = True
+    new_folders: bool = False
+
+
+@dataclass(frozen=True)
+class Draft:
+    """After `statements`, there is a `dataset`; or, if `options` is None, a `loader`."""
+
+    style: Style
+    imports: frozenset[str]
+    definitions: str
+    names: frozenset[str]
+    statements: tuple[str, ...]
+    #: Expressions for the arguments of a plain `DataLoader`.
+    options: dict[str, str] | None
+    #: The expression for the `DataLoader` inside `loader`.
+    inner: str
+    #: Expressions for `before_epoch` and `step`.
+    callbacks: dict[str, str]
+    copied: dict[str, list[str]]
+    paths: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Extractor:
+    job: Job
+    case: Case
+    styles: tuple[Style, ...]
+
+    def __call__(self, outer: Any, inner: Any) -> list[Draft | str]:
+        """For each style, a draft or why there is none."""
+        # A call builds the whole loader, so it is read before the case changes it.
+        drafts = {style: self._try(style, outer, inner) for style in self.styles if style.calls}
+        if outer is not None:
+            self.case.apply(outer, inner)
+        return [drafts.get(style) or self._try(style, outer, inner) for style in self.styles]
+
+    def _try(self, style: Style, outer: Any, inner: Any) -> Draft | str:
+        try:
+            return self._draft(style, outer, inner)
+        except Unwritable as what:
+            return f"{what} cannot be written as source"
+        except Exception as error:
+            return f"reading the objects raised {type(error).__name__}: {error}"
+
+    def _draft(self, style: Style, outer: Any, inner: Any) -> Draft:
+        top = Definitions(style.copy)
+        literals = Literals(top, constructors=style.constructors, new_folders=style.new_folders)
+        options, path = None, "loader"
+        if style.calls:
+            made = self._call(literals)
+            if (
+                "class" in self.case.without
+                and not self.job.loader_args
+                and inner is not None
+                and sources.built_loader(inner)
+            ):
+                path = next(iter(sources.inner_loaders(outer)))
+                literals.statements += [
+                    f"full = {made}{path.removeprefix('loader')}",
+                    "dataset = full.dataset",
+                ]
+                options = {
+                    name: repr(value)
+                    if type(value) in (bool, int, list, type(None))
+                    else f"full.{name}"
+                    for name, value in self.case.options(inner).items()
+                }
+            elif inner is None or sources.built_loader(inner):
+                path = next(iter(sources.inner_loaders(outer)), path)
+                literals.statements.append(f"loader = {made}")
+            else:
+                literals.statements.append(f"dataset = {made}")
+                options = self._options(literals, inner)
+        else:
+            if outer is not inner and "class" not in self.case.without:
+                raise Unwritable("the wrapper around the loader")
+            literals.assign("dataset", inner.dataset)
+            options = self._options(literals, inner)
+            if "class" not in self.case.without:
+                arguments = "".join(f", {name}={value}" for name, value in options.items())
+                literals.statements.append(
+                    f"loader = {literals.write(type(inner))}(dataset{arguments})"
+                )
+                options = None
+        callbacks = {
+            name: literals.write(callback)
+            for name in ("before_epoch", "step")
+            if (callback := getattr(self.job, name)) and name not in self.case.without
+        }
+        return Draft(
+            style,
+            frozenset(top.imports),
+            top.text(),
+            frozenset(top.names),
+            tuple(literals.statements),
+            options,
+            path,
+            callbacks,
+            top.copied,
+            tuple(literals.paths),
+            tuple(sorted(top.folders)),
+        )
+
+    def _options(self, literals: Literals, inner: Any) -> dict[str, str]:
+        return {
+            name: repr(value)
+            if name.endswith("sampler") and type(value) is list
+            else literals.write(value, name)
+            for name, value in self.case.options(inner).items()
+        }
+
+    def _call(self, literals: Literals) -> str:
+        source = self.job.source
+        written = literals.write(source)
+        if isinstance(source, types.FunctionType) and source.__name__ == "<lambda>":
+            node = ast.parse(written, mode="eval").body
+            assert isinstance(node, ast.Lambda)
+            return f"({written})()" if node.args.args else ast.unparse(node.body)
+        return f"{written}()"

@@ -1,0 +1,1 @@
+"""Measures what a loader needs, and writes the text to paste into a deployment."""

@@ -1,0 +1,84 @@
+"""A sizing in words, and in each platform's own units."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+
+from ..diagnose.demand import HEADROOM
+from ..model.sizing import Sizing
+from ..model.tables import aligned
+from ..model.units import count, show_size, whole_mib
+
+_TITLES = {
+    "docker": "Docker",
+    "compose": "Compose, in the service",
+    "kubernetes": "Kubernetes, in the pod's spec",
+    "polyaxon": "Polyaxon, in the component",
+}
+
+
+def snippets(sizing: Sizing) -> dict[str, str]:
+    """Docker's `m` is a mebibyte. In Kubernetes that is `Mi`, and `m` is a thousandth of a byte."""
+    shm, memory = whole_mib(sizing.recommended), whole_mib(sizing.memory)
+    volumes = f"volumes:\n  - name: shm\n    emptyDir: {{medium: Memory, sizeLimit: {shm}Mi}}\n"
+    container = (
+        "volumeMounts:\n  - {name: shm, mountPath: /dev/shm}\n"
+        f"resources:\n  limits: {{memory: {memory}Mi}}  # add what the model needs"
+    )
+    return {
+        "docker": f"docker run --shm-size={shm}m IMAGE",
+        "compose": f"shm_size: {shm}mb",
+        "kubernetes": f"{volumes}containers:\n  - name: trainer\n{textwrap.indent(container, '    ')}",
+        "polyaxon": "plugins:\n  shm: false  # its own volume has no size\nrun:\n  kind: job\n"
+        + textwrap.indent(f"{volumes}container:\n{textwrap.indent(container, '  ')}", "  "),
+    }
+
+
+def describe(sizing: Sizing) -> str:
+    ranks = f", {sizing.ranks} ranks" if sizing.ranks > 1 else ""
+    confirmed = "a run at this size passed" if sizing.confirmed else "not confirmed by a run"
+    rows = [
+        ["minimum", show_size(sizing.minimum), confirmed],
+        [
+            "recommended",
+            show_size(sizing.recommended),
+            f"one more batch, and {HEADROOM:.0%} headroom",
+        ],
+        ["memory limit", show_size(sizing.memory), "loading and /dev/shm, without the model"],
+        ["largest batch", show_size(sizing.largest_batch), f"{sizing.in_flight} in flight"],
+    ]
+    lines = [f"/dev/shm for {sizing.cell}{ranks} ({sizing.backend} backend)", ""]
+    lines += [f"  {line}" for line in aligned(rows)]
+    lines += [f"  * {caveat}" for caveat in sizing.caveats]
+    lines += _what_fits(sizing)
+    for name, snippet in sizing.snippets.items():
+        lines += ["", f"{_TITLES[name]}:", textwrap.indent(snippet, "    ")]
+    return "\n".join(lines)
+
+
+def _what_fits(sizing: Sizing) -> Iterator[str]:
+    if not (sizing.limit and sizing.options):
+        return
+    share = f", for each of {count(sizing.ranks, 'rank')}" if sizing.ranks > 1 else ""
+    yield from ("", f"In {show_size(sizing.limit // sizing.ranks)}{share}:", "")
+    rows = [["workers", "prefetch", "shm peak", "memory", "samples/s", "fits"]]
+    for each in sizing.options:
+        sizes = [show_size(each.shm), show_size(each.memory), f"{each.samples_per_second:,.0f}"]
+        rows.append(
+            [str(each.workers), str(each.prefetch or "-"), *sizes, "yes" if each.fits else "no"]
+        )
+    yield from (f"  {line}" for line in aligned(rows))
+    yield ""
+    alone = sizing.options[0]
+    if best := sizing.best:
+        yield f"Fastest with workers that fits: num_workers={best.workers}, prefetch_factor={best.prefetch}"
+        if alone.fits and alone.samples_per_second > best.samples_per_second:
+            yield "num_workers=0 was faster here, but then loading waits for the training step."
+        return
+    yield "No setting with workers fits. Any one of these helps:"
+    yield "  - num_workers=0, with prefetch_factor and persistent_workers left out"
+    if sizing.batch_size:
+        yield f"  - batch_size={sizing.batch_size}, with num_workers=1 and prefetch_factor=1"
+    if sizing.largest_field:
+        yield f"  - fewer frames, a lower resolution or a smaller type in {sizing.largest_field}"
