@@ -114,11 +114,12 @@ def _taken_for_the_end(
 
 
 def _lost(trace: Trace, failure: Failure, sentence: str, facts: dict[str, Any]) -> Finding:
-    replacement = trace.surfaced and text.traceback(trace.surfaced.error)
+    replacement = text.traceback(trace.surfaced.error) if trace.surfaced else None
+    did = "replaced" if replacement else "swallowed"
     return text.finding(
         "traceback-lost",
         trace,
-        f"{sentence}, and the code around the loader {'replaced' if replacement else 'swallowed'} it",
+        f"{sentence}, and the code around the loader {did} it",
         text.traceback(failure.error),
         "The training loop saw this instead:" if replacement else "The training loop saw no error.",
         replacement,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -47,9 +48,7 @@ def stays_near(pairs: Sequence[tuple[Prints, Prints]], field: str) -> bool:
 
 def _is_clock(first: Sequence[Prints], second: Sequence[Prints], field: str) -> bool:
     times = [sample[field].level for sample in [*first, *second] if field in sample]
-    return all(
-        a is not None and b is not None and a <= b for a, b in zip(times, times[1:], strict=False)
-    )
+    return all(a is not None and b is not None and a <= b for a, b in itertools.pairwise(times))
 
 
 @dataclass(frozen=True)

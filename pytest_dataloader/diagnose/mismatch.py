@@ -156,7 +156,7 @@ class Comparison:
         event = self._events[places[0]]
         return finding(
             self._real,
-            f"{field} differs from main's in {len(places)} of the {len(self._got)} samples compared",
+            f"{field} differs from main's in {len(places)} of {len(self._got)} samples compared",
             text.block(*rows),
             field,
             indices=[self._indices[n] for n in places],

@@ -50,11 +50,12 @@ def exhausted(trace: Trace, failures: list[Failure]) -> Finding | None:
         has += f" for each of {ranks} ranks"
     rows = [f"the system said  {message}"]
     if demand.largest:
-        usual = f" at most, {show_size(demand.typical)} as a rule"
+        varies = demand.most > 1.1 * demand.typical
+        usual = f" at most, {show_size(demand.typical)} as a rule" * varies
         rows += [
-            f"one batch        {show_size(demand.most)}{usual if demand.most > 1.1 * demand.typical else ''}"
+            f"one batch        {show_size(demand.most)}{usual}"
             f" ({count(demand.largest.samples, 'sample')})",
-            f"in flight        {in_flight} batches: workers x prefetch, and the one in the training step",
+            f"in flight        {in_flight} batches: workers x prefetch, and the step's own",
         ]
     if field := demand.largest_field:
         rows.append(f"largest field    {describe_field(field)}")
@@ -70,7 +71,7 @@ def exhausted(trace: Trace, failures: list[Failure]) -> Finding | None:
         text.block(
             *(f"- {line}" for line in [*filter(None, [cure]), *_advice(trace, demand, needed)])
         ),
-        "It is /dev/shm that ran out, not the memory limit; but a larger /dev/shm counts toward that."
+        "It is /dev/shm that ran out, not the memory limit, though it counts toward that."
         if plan.memory_limit
         else None,
         indices=indices,

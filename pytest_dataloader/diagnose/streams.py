@@ -120,7 +120,8 @@ class _Stream:
 
         def shown(keys: Counter[Key]) -> str:
             rows = [
-                f"{ev.show(examples[key], identity.fields)}: {count(have[key], 'time')}, not {want[key]}"
+                f"{ev.show(examples[key], identity.fields)}: "
+                f"{count(have[key], 'time')}, not {want[key]}"
                 for key in itertools.islice(keys, 3)
             ]
             return text.block(*rows)
@@ -191,7 +192,8 @@ class _Stream:
             and min(len(self._expected), len(ev.samples(self._second)))
             >= 1.5 * len(self._got) + _FEWEST
         ):
-            counts = f"{count(len(self._got), 'sample')} arrived, and at least {len(self._expected):,} with no workers."
+            counts = f"{count(len(self._got), 'sample')} arrived, and at least "
+            counts += f"{len(self._expected):,} with no workers."
             return self._finding("missing-samples", "the stream ends early", identity, counts)
         heads = [identity.keys(share[:_LEAST]) for share in self._shares]
         unique = len(set(identity.keys(self._expected))) == len(self._expected)

@@ -18,7 +18,7 @@ from ..model.events import Exited, Phase, Place
 from . import probe, warm, worker
 from .channel import SLOTS
 from .pickles import find_culprits
-from .queues import Queue
+from .queues import CountingQueue
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.005
 
@@ -89,7 +89,7 @@ class Crew(contexts.BaseContext):
     """One loader's workers."""
 
     #: Of every loader in this trainer, since a script has several.
-    _everyone: list[tuple[Crew, _Worker, list[Queue]]] = []  # noqa: RUF012
+    _everyone: list[tuple[Crew, _Worker, list[CountingQueue]]] = []  # noqa: RUF012
 
     def __init__(self, workers: int, loader: int) -> None:
         self._probe = probe.current()
@@ -102,8 +102,8 @@ class Crew(contexts.BaseContext):
         # A dataset or a collate method may hold its loader.
         return multiprocessing.get_context, (self._name,)
 
-    def Queue(self, maxsize: int = 0) -> Queue:
-        made = Queue(maxsize, ctx=self)
+    def Queue(self, maxsize: int = 0) -> CountingQueue:
+        made = CountingQueue(maxsize, ctx=self)
         made.wait_for = self._wait_for
         return made
 
@@ -118,7 +118,7 @@ class Crew(contexts.BaseContext):
         slot = self._probe.channel.claim(number)
         slot.loader, slot.epoch, slot.worker = place.loader, place.epoch, place.worker
         process.ticket = replace(self._probe.ticket, slot=number, place=place)
-        queues = [arg for arg in kwargs.get("args", ()) if isinstance(arg, Queue)]
+        queues = [arg for arg in kwargs.get("args", ()) if isinstance(arg, CountingQueue)]
         everyone.append((self, process, queues))
         self.started += 1
         return process
@@ -134,7 +134,7 @@ class Crew(contexts.BaseContext):
         """Lets go of finished workers' pipes and semaphores, as a plain loader would."""
         Crew._everyone[:] = [entry for entry in Crew._everyone if not self._has_left(entry[1])]
 
-    def _working(self) -> list[tuple[_Worker, list[Queue]]]:
+    def _working(self) -> list[tuple[_Worker, list[CountingQueue]]]:
         return [
             (process, queues)
             for crew, process, queues in Crew._everyone
@@ -163,7 +163,7 @@ class Crew(contexts.BaseContext):
             self._probe.emit(Exited(process.ticket.slot, process.pid or 0, process.exitcode))
         return bool(dead)
 
-    def _is_idle(self, process: _Worker, queues: list[Queue]) -> bool:
+    def _is_idle(self, process: _Worker, queues: list[CountingQueue]) -> bool:
         slot = self._slot(process)
         if slot.phase != Phase.IDLE or slot.answered < max((q.puts for q in queues), default=0):
             return False

@@ -25,6 +25,12 @@ from .structure import leaves
 _MARK = "_simulated_cuda"
 _MOVES = frozenset({"cuda", "to", "pin_memory"})
 _CALLS_WITHOUT_EFFECT = ("synchronize", "set_device", "init")
+_ANSWERS = {
+    "is_available": True,
+    "device_count": 1,
+    "current_device": 0,
+    "is_current_stream_capturing": False,
+}
 
 
 @functools.cache
@@ -72,7 +78,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         self.active = False
         self.first_use: tuple[Frame, ...] | None = None
 
-    def note_use(self, *_: Any, **__: Any) -> None:
+    def note_use(self) -> None:
         self.active = True
         self.first_use = self.first_use or current_stack()
 
@@ -159,9 +165,11 @@ def watch(mode: str, gpu: bool) -> None:
     for kind in (torch.Tensor, torch.nn.Parameter):
         ForkingPickler.register(kind, _reduce_tensor)
     for name in _CALLS_WITHOUT_EFFECT:
-        setattr(torch.cuda, name, watcher.note_use)
-    if mode == "simulate":
-        torch.cuda.is_available = lambda: True
-        torch.cuda.device_count = lambda: 1
-        torch.cuda.current_device = lambda: 0
-        torch.cuda.is_current_stream_capturing = lambda: False
+        _stand_in(name, watcher.note_use)
+    for name in _ANSWERS if mode == "simulate" else ():
+        _stand_in(name, functools.partial(_ANSWERS.get, name))
+
+
+def _stand_in(name: str, answer: Callable[[], object]) -> None:
+    """A function of its own for each name, since torch's compiler tells them apart by identity."""
+    setattr(torch.cuda, name, functools.wraps(getattr(torch.cuda, name))(lambda *_, **__: answer()))

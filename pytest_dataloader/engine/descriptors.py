@@ -44,7 +44,7 @@ def census(roots: Mapping[str, Any]) -> Descriptors | None:
     """The open files by kind, if the limit is at hand. Opens nothing to find out."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     kinds: Counter[str] = Counter()
-    example = None
+    by_folder: dict[str, list[str]] = {}
     spare = 0
     for descriptor in range(min(limit, _MOST_COUNTED)):
         try:
@@ -55,7 +55,9 @@ def census(roots: Mapping[str, Any]) -> Descriptors | None:
                 return None
             continue
         kinds[kind] += 1
-        example = target or example
+        by_folder.setdefault(os.path.dirname(target), []).append(target)
+    most = max((files for folder, files in by_folder.items() if folder), key=len, default=[])
+    example = most[-1] if len(most) >= _MARGIN else None
     return Descriptors(limit, dict(kinds.most_common()), example, _holder(roots)) if kinds else None
 
 

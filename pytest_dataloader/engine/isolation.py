@@ -100,7 +100,7 @@ def _reduce_lock(lock: Any) -> Any:
     inner = lock._semlock
     if inner.name is None:
         context = multiprocessing.get_context("spawn")
-        locks.SemLock.__init__(lock, inner.kind, inner._get_value(), inner.maxvalue, ctx=context)  # type: ignore[call-arg]
+        locks.SemLock.__init__(lock, inner.kind, inner._get_value(), inner.maxvalue, ctx=context)
     return object.__reduce_ex__(lock, 2)
 
 

@@ -56,7 +56,7 @@ class _Seal:
         return bool, ()
 
 
-class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
+class CountingQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     _reader: Any
     _writer: Any
     _send_bytes: Callable[[bytes], None]

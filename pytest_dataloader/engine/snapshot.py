@@ -42,7 +42,7 @@ def _digest(value: Any, depth: int = 0) -> int:
 
 def take(roots: Mapping[str, Any], *, copies: bool = False) -> dict[str, Entry]:
     """With `copies`, values that could change in place are copied, so that `undo` works."""
-    entries = {}
+    entries: dict[str, Entry] = {}
     for path, holder in walk(roots, stop=generators.is_generator):
         if is_tensor(holder) or generators.is_generator(holder):
             continue

@@ -123,7 +123,7 @@ class _Trainer:
 
     def _came_from_sampler(self, error: BaseException) -> bool:
         """For an error in `iter(sampler)`, which is raised before any index is drawn."""
-        loader = self._pacer.current and self._pacer.current.variant.loader
+        loader = self._pacer.current.variant.loader if self._pacer.current else None
         samplers = [loader.sampler, loader.batch_sampler] if loader is not None else []
         owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
         return any(owner is each for owner in owners for each in samplers if each is not None)

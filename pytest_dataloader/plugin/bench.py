@@ -40,7 +40,7 @@ class Bench:
         __tracebackhide__ = True
         with self.host(cell.id, quiet=quiet) as host:
             examined = examine(self.complete(job), cell, self.settings, host)
-        examined.result.nodeid = self.item.nodeid
+        examined.result.nodeid = str(self.item.nodeid)
         folder = self._config.stash[options.CHOSEN].outputs.get("repro")
         if folder and examined.result.findings:
             from ..repro.make import reproduce

@@ -76,7 +76,8 @@ class Raises:
                 if found.code == "traceback-lost" and found.surfaced_as != "no error"
                 else ""
             )
-            return f"its traceback did not reach the training loop, which saw {replaced}{found.surfaced_as}"
+            seen = f"{replaced}{found.surfaced_as}"
+            return f"its traceback did not reach the training loop, which saw {seen}"
         if self._index is not None and self._index not in found.indices:
             return f"it was raised at {found.indices or 'no index'}, not at index {self._index!r}"
         frames = [frame for each in error.chain() for frame in each.frames]

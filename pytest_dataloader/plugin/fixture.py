@@ -105,7 +105,7 @@ class LoaderFixture:
 
     def _named(self, cell: str) -> str:
         """This test's node id in another cell, or with no cell."""
-        head, _, inside = self._item.nodeid.partition("[")
+        head, _, inside = str(self._item.nodeid).partition("[")
         others = re.sub(rf"(?<![^-]){re.escape(self.cell.id)}(?![^-])", "\0", inside[:-1], count=1)
         inside = others.replace("\0", cell) if cell else re.sub("\0-?|-\0$", "", others)
         return f"{head}[{inside}]" if inside else head
@@ -121,7 +121,8 @@ class LoaderFixture:
                 and has_main
                 and not isinstance(job.source, Script)
             ):
-                nodeid = shlex.quote(self._item.config.cwd_relative_nodeid(self._named("main")))
+                file = os.path.relpath(self._item.path, self._item.config.invocation_params.dir)
+                nodeid = shlex.quote(f"{file}::{self._named('main').partition('::')[2]}")
                 found.text += f"\nDebug it in this process: pytest {nodeid} --pdb"
         run = self._bench.record(result, self._named(""))
         for expectation in self._expecting:

@@ -89,16 +89,16 @@ def marker_values(node: Any) -> dict[str, object]:
     for mark in node.iter_markers("dataloader"):
         if mark.args:
             raise UsageError(
-                f"the dataloader marker takes named settings, such as shm='256M', not {mark.args[0]!r:.60}"
+                f"the dataloader marker takes named settings, such as shm='256M', "
+                f"not {mark.args[0]!r:.60}"
             )
         values = {**mark.kwargs, **values}
     return values
 
 
 def settings_for(node: Any) -> Settings:
-    return node.config.stash[CHOSEN].settings.updated(
-        marker_values(node), "marker argument {}".format
-    )  # type: ignore[no-any-return]
+    chosen: Chosen = node.config.stash[CHOSEN]
+    return chosen.settings.updated(marker_values(node), "marker argument {}".format)
 
 
 def overrides(node: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ def _escaped(text: str) -> str:
 def _row(test: str, runs: Sequence[Json | None]) -> Row:
     changes, regression = [], False
     known = [run for run in runs if run]
-    for before, after in zip(known, known[1:], strict=False):
+    for before, after in itertools.pairwise(known):
         old, new = before["shm"]["peak"], after["shm"]["peak"]
         both_found = "ok" not in (verdict(before), verdict(after))
         if verdict(before) != verdict(after) or has_failed(before) != has_failed(after):

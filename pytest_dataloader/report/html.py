@@ -26,11 +26,11 @@ def _plot(run: data.Json) -> _Plot | None:
     shm = run["shm"]
     if not shm["timeline"]:
         return None
-    top = 1.1 * max(shm["limit"] or 0, shm["peak"], *(used for _, used in shm["timeline"]))
+    top: float = 1.1 * max(shm["limit"] or 0, shm["peak"], *(used for _, used in shm["timeline"]))
     seconds = shm["timeline"][-1][0]
 
     def height(size: int) -> float:
-        return round(_HEIGHT * (1 - size / top), 1)  # type: ignore[no-any-return]
+        return round(_HEIGHT * (1 - size / top), 1)
 
     corners, level = [(0.0, float(_HEIGHT))], float(_HEIGHT)
     for at, used in shm["timeline"]:

@@ -109,7 +109,7 @@ class Survey:
         deletable, long = [], {}
         for path, holder, name in _attributes(inner.dataset):
             # What reading a sample names stays, so that the script works once the fault is mended.
-            methods = [getattr(type(holder), each, None) for each in _ENTRY_POINTS]
+            methods: list[Any] = [getattr(type(holder), each, None) for each in _ENTRY_POINTS]
             if not any(name in m.__code__.co_names for m in methods if hasattr(m, "__code__")):
                 deletable.append(path)
             value = attributes(holder)[name]

@@ -118,7 +118,10 @@ def _memory(found: Finding, trace: Trace) -> Check:
     )
     if found.code == "memory-limit":
         keeps = 'sum(memory(p.pid, "Pss_Anon", "Pss_Shmem") for p in everyone())'
-        everyone = "def everyone():\n    return [multiprocessing.current_process(), *multiprocessing.active_children()]"
+        everyone = (
+            "def everyone():\n"
+            "    return [multiprocessing.current_process(), *multiprocessing.active_children()]"
+        )
         line, signs = _assertion(
             f"max(load(args.workers)[-1]) <= {trace.plan.memory_limit}", "over the memory limit"
         )
@@ -176,7 +179,11 @@ def _silent(found: Finding, trace: Trace, case: Case) -> Iterator[Check]:
             )
         generator = found._generators[0]
         state, module = _GLOBAL_STATES.get(generator, (f"state({generator})", "import torch"))
-        helper = "def state(rng):\n    return rng.get_state().tolist() if isinstance(rng, torch.Generator) else pickle.dumps(rng)"
+        helper = (
+            "def state(rng):\n"
+            "    is_torch = isinstance(rng, torch.Generator)\n"
+            "    return rng.get_state().tolist() if is_torch else pickle.dumps(rng)"
+        )
         yield check(
             body,
             "got[0] != got[1]",

@@ -188,8 +188,8 @@ class Definitions:
         ):
             self.imports.add("from __future__ import annotations")
         imported = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
-        for node in imported:
-            self._follow(node, name, namespace)
+        for each in imported:
+            self._follow(each, name, namespace)
         if not statements:
             raise Unwritable(f"{name}, which no statement of {os.path.basename(file)} defines")
         for node in statements if not imported else ():

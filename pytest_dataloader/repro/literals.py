@@ -124,7 +124,8 @@ class Literals:
             f"{self.write(k)}: {self.write(v, f'{hint}_item')}" for k, v in value.items()
         )
         if kind is collections.defaultdict:
-            return f"{self._from('collections', 'defaultdict')}({self.write(value.default_factory)}, {{{pairs}}})"
+            factory = self.write(value.default_factory)
+            return f"{self._from('collections', 'defaultdict')}({factory}, {{{pairs}}})"
         return f"{{{pairs}}}"
 
     def _numbers(self, value: Any) -> str | None:
@@ -195,7 +196,8 @@ class Literals:
         parts = str(value.__module__).split(".")
         for length in range(1, len(parts) + 1):
             module = ".".join(parts[:length])
-            if getattr(sys.modules.get(module), value.__name__, None) is value:
+            offered: object = getattr(sys.modules.get(module), value.__name__, None)
+            if offered is value:
                 if module == "builtins":
                     return str(value.__name__)
                 return (

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from typing import Any
 
 from ..diagnose import loud
 from ..diagnose.text import own_frames
 from ..engine.supervisor import Host, supervise
 from ..model.cell import MAIN
 from ..model.codes import COMPARED, MEMORY
-from ..model.errors import UsageError
 from ..model.plan import Job, Plan, Request, Script
 from ..model.result import Finding
 from ..model.trace import Trace
@@ -56,13 +56,15 @@ class Reducer:
             info.prefetch or 2,
             info.persistent,
             settings.epochs,
-            settings.batches if (trace.finished and trace.cut_short) or not trace.finished else None,
+            None if trace.finished and not trace.cut_short else settings.batches,
         )
         #: Failures and runs, if the fault does not always occur.
         self.flaky: tuple[int, int] | None = None
 
     def job_for(self, case: Case) -> Job:
-        callbacks = {name: None for name in ("before_epoch", "step") if name in case.without}
+        callbacks: dict[str, Any] = {
+            name: None for name in ("before_epoch", "step") if name in case.without
+        }
         return replace(self.job, adapt=case.apply, **callbacks)
 
     def run(self, job: Job, case: Case) -> Trace:
@@ -85,7 +87,7 @@ class Reducer:
                 findings = examine(
                     self.job_for(case), case.cell, settings, self._quiet()
                 ).result.findings
-            except (Exception, UsageError):  # a callback that needs what was taken away
+            except Exception:  # a callback that needs what was taken away
                 return False
             found = next(iter(findings), None)
         else:
@@ -150,7 +152,7 @@ class Reducer:
             if workers < self.case.workers and self._take(replace(self.case, workers=workers)):
                 break
         for change in ({"epochs": 1}, {"persistent": False}, {"prefetch": 2}):
-            self._take(replace(self.case, **change))  # type: ignore[arg-type]
+            self._take(replace(self.case, **change))
 
     def _history(self) -> tuple[Request, ...]:
         """The requests of the last epoch, up to the one at fault."""

@@ -62,13 +62,12 @@ def assemble(header: list[str], trace: Trace, case: Case) -> str:
     stacked = trace.loader.batched and not trace.loader.custom_collate
     stacked = stacked and all(each.shape[:1] == (samples,) for each in fields)
     batches = case.workers * case.prefetch + 3
+    sample = ", ".join(_zeros(each, as_sample=stacked) for each in fields)
     methods = [
         script.function("__len__(self)", [f"return {batches * (samples if stacked else 1)}"]),
         script.function(
             "__getitem__(self, index)",
-            [
-                f"return [{', '.join(_zeros(each, as_sample=stacked) for each in fields) or 'index'}]"
-            ],
+            [f"return [{sample or 'index'}]"],
         ),
     ]
     if held:
@@ -77,9 +76,10 @@ def assemble(header: list[str], trace: Trace, case: Case) -> str:
     size = f"{limit // MIB}m" if limit % MIB == 0 else f"{-(-limit // KIB)}k"
     body = [
         "shrink_shm()",
-        f'options = {{"prefetch_factor": {case.prefetch}, "timeout": 20}} if args.workers else {{}}',
-        f"loader = DataLoader(Zeros(), batch_size={samples if stacked else None}, num_workers=args.workers, **options)",
-        "for step, batch in enumerate(loader):",
+        f"options = dict(batch_size={samples if stacked else None}, num_workers=args.workers)",
+        "if args.workers:",
+        f"    options.update(prefetch_factor={case.prefetch}, timeout=20)",
+        "for step, batch in enumerate(DataLoader(Zeros(), **options)):",
         "    time.sleep(3 if step < 2 else 0)  # a slow step lets the workers fill their prefetch",
     ]
     modules = ("argparse", "multiprocessing", "os", "shutil", "subprocess", "sys", "time", "torch")

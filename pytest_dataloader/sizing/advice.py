@@ -29,7 +29,8 @@ def snippets(sizing: Sizing) -> dict[str, str]:
     return {
         "docker": f"docker run --shm-size={shm}m IMAGE",
         "compose": f"shm_size: {shm}mb",
-        "kubernetes": f"{volumes}containers:\n  - name: trainer\n{textwrap.indent(container, '    ')}",
+        "kubernetes": f"{volumes}containers:\n  - name: trainer\n"
+        + textwrap.indent(container, "    "),
         "polyaxon": "plugins:\n  shm: false  # its own volume has no size\nrun:\n  kind: job\n"
         + textwrap.indent(f"{volumes}container:\n{textwrap.indent(container, '  ')}", "  "),
     }
@@ -72,7 +73,8 @@ def _what_fits(sizing: Sizing) -> Iterator[str]:
     yield ""
     alone = sizing.options[0]
     if best := sizing.best:
-        yield f"Fastest with workers that fits: num_workers={best.workers}, prefetch_factor={best.prefetch}"
+        options = f"num_workers={best.workers}, prefetch_factor={best.prefetch}"
+        yield f"Fastest with workers that fits: {options}"
         if alone.fits and alone.samples_per_second > best.samples_per_second:
             yield "num_workers=0 was faster here, but then loading waits for the training step."
         return
