@@ -76,7 +76,7 @@ class Summary:
                 shown.add((run["test"], data.verdict(run)))
                 terminalreporter.write_sep("_", f"audit: {run['test']}", red=True, bold=True)
                 write("\n\n".join([each["text"] for each in run["findings"]] or run["caveats"]))
-        terminalreporter.write_sep("=", "dataloader: verdict and shared-memory peak/limit")
+        terminalreporter.write_sep("=", "dataloader: verdict and shared-memory peak")
         for line in [*terminal.table(self._runs, terminalreporter._screen_width), *self._written]:
             write(line)
         if self._chosen.audit:

@@ -32,44 +32,50 @@ def by_cells(runs: Sequence[Json]) -> dict[tuple[str, ...], Grid]:
     return groups
 
 
-def usage(run: Json) -> str:
-    shm = run["shm"]
-    if run["cell"]["start"] == "main" and not shm["peak"]:
-        return ""
-    limit = f"/{show_size(shm['limit'])}" if shm["limit"] else ""
-    return f"{show_size(shm['peak'])}{limit}".replace(" ", "").replace("iB", "")
+def _size(size: int) -> str:
+    return show_size(size).replace(" ", "").replace("iB", "")
 
 
 def _entry(run: Json) -> str:
-    marks = "*" * bool(run["caveats"]) + " (expected)" * bool(run.get("expected"))
-    return f"{verdict(run)}{marks} {usage(run)}".strip()
+    word = f"({verdict(run)})" if run["expected"] else verdict(run)
+    peak = _size(run["shm"]["peak"]) if run["shm"]["peak"] else ""
+    return f"{word}{'*' * bool(run['caveats'])} {peak}".strip()
 
 
-def _backend(cells: dict[str, Json]) -> str:
-    words = [run["shm"]["backend"] for run in cells.values()]
-    words += ["warm" for run in cells.values() if run.get("spawn") == "warm"]
-    return ", ".join(dict.fromkeys(words))
+def _conditions(cells: dict[str, Json]) -> str:
+    shm = next(iter(cells.values()))["shm"]
+    warm = ", warm" * any(run["spawn"] == "warm" for run in cells.values())
+    return f"{_size(shm['limit']) if shm['limit'] else 'none'}, {shm['backend']}{warm}"
 
 
 def _tables(cells: tuple[str, ...], rows: Grid, width: int) -> Iterator[str]:
-    table = [["", *cells, "backend"]]
-    table += [[name, *(_entry(row[c]) for c in cells), _backend(row)] for name, row in rows.items()]
-    if max(map(len, lines := aligned(table))) <= width:
-        yield from lines
-        return
-    # Too wide for a grid, so each test's cells flow below its name.
-    for name, row in rows.items():
-        yield f"{name}  [{_backend(row)}]"
-        entries = [f"{cell}: {_entry(row[cell])}" for cell in cells]
-        across = max(1, (width - 2) // (max(map(len, entries)) + 2))
-        entries += [""] * (-len(entries) % across)
-        chunks = [entries[start : start + across] for start in range(0, len(entries), across)]
-        yield from (f"  {line}" for line in aligned(chunks))
+    """The first form that fits: names beside their rows, names above them, or a list of cells."""
+    table = [[*cells, "limit, backend"]]
+    table += [[*(_entry(row[cell]) for cell in cells), _conditions(row)] for row in rows.values()]
+    beside = aligned([[name, *row] for name, row in zip(["", *rows], table, strict=True)])
+    head, *lines = [f"    {line}" for line in aligned(table)]
+    if max(map(len, beside)) <= width:
+        yield from beside
+    elif max(map(len, [head, *lines])) <= width:
+        yield head
+        for pair in zip(rows, lines, strict=True):
+            yield from pair
+    else:
+        for name, row in rows.items():
+            yield f"{name}  (limit {_conditions(row)})"
+            entries = [f"{cell}: {_entry(row[cell])}" for cell in cells]
+            across = max(1, (width - 4) // (max(map(len, entries)) + 2))
+            entries += [""] * (-len(entries) % across)
+            chunks = [entries[start : start + across] for start in range(0, len(entries), across)]
+            yield from (f"    {line}" for line in aligned(chunks))
 
 
 def table(runs: Sequence[Json], width: int) -> Iterator[str]:
     for cells, rows in by_cells(runs).items():
         yield from _tables(cells, rows, width)
+        yield ""
+    if any(run["expected"] for run in runs):
+        yield "A finding in parentheses is one that its test expects."
     notes: dict[tuple[str, str], list[str]] = {}
     for run in sorted(runs, key=test_of):
         remarks = [f"* {caveat}" for caveat in run["caveats"]] + run["overrides"]
@@ -80,8 +86,6 @@ def table(runs: Sequence[Json], width: int) -> Iterator[str]:
                 remarks.append(f"reproducer: {made['path']} ({state})")
         for remark in remarks:
             notes.setdefault((test_of(run), remark), []).append(run["cell"]["id"])
-    if notes:
-        yield ""
     for (test, remark), where in notes.items():
         cells_shown = ", ".join(sorted(set(where))) if len(where) <= 3 else f"{len(where)} cells"
         yield f"{test} [{cells_shown}] {remark}"

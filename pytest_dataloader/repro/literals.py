@@ -196,8 +196,7 @@ class Literals:
         parts = str(value.__module__).split(".")
         for length in range(1, len(parts) + 1):
             module = ".".join(parts[:length])
-            offered: object = getattr(sys.modules.get(module), value.__name__, None)
-            if offered is value:
+            if id(getattr(sys.modules.get(module), value.__name__, None)) == id(value):
                 if module == "builtins":
                     return str(value.__name__)
                 return (

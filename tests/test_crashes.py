@@ -1,0 +1,89 @@
+"""Processes that die, hang or run out of descriptors."""
+
+import mmap
+import os
+
+import loaders
+import pytest
+from loaders import Numbers
+from torch.utils.data import Dataset
+
+
+class Truncated(Dataset):
+    def __init__(self, path):
+        self.path = path
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        with open(self.path, "w+b") as file:
+            file.truncate(8192)
+            mapped = mmap.mmap(file.fileno(), 8192)
+            file.truncate(0)
+            return mapped[5000]
+
+
+class Hoarding(Dataset):
+    def __init__(self):
+        self.files = []
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        self.files.append(open(os.__file__, "rb"))  # noqa: SIM115
+        return index
+
+
+class CrashingBatches(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitems__(self, indices):
+        return [loaders.segfault() if index == 6 else index for index in indices]
+
+
+@pytest.mark.parametrize("start", ["main", "fork", "spawn"])
+@pytest.mark.parametrize(
+    ("fault", "status"), [(loaders.segfault, "SIGSEGV(-11)"), (loaders.leave, "exit code 7")]
+)
+def test_a_crash_has_its_index_and_stack(find, start, fault, status):
+    found = find("worker-crash", lambda: Numbers(at=5, fault=fault), start, batch_size=4)
+    assert found.indices == [5] and found.without_workers
+    assert status in found.text and f"in {fault.__name__}" in found.text
+
+
+def test_a_crash_in_getitems_is_narrowed(find):
+    assert find("worker-crash", CrashingBatches, batch_size=4).indices == [6]
+
+
+def test_a_bus_error_with_room_left_is_not_shared_memory(find, tmp_path, backend):
+    settings = {"shm": "16M", "shm_backend": backend}
+    assert "SIGBUS" in find("worker-crash", Truncated(tmp_path / "file"), settings=settings).text
+
+
+def test_a_hang_shows_where(find):
+    found = find("hang", Numbers(at=3, fault=loaders.sleep), settings={"stall": 1})
+    assert (found.indices, found.worker) == ([3], 1) and "time.sleep(600)" in found.text
+
+
+def test_the_loaders_own_timeout_is_a_hang(find):
+    found = find("hang", Numbers(at=3, fault=loaders.sleep), timeout=1, settings={"stall": 4})
+    assert found.indices == [3]
+
+
+def test_open_files_names_the_holder(find):
+    found = find("open-files-exhausted", Hoarding(), settings={"open_files": 100})
+    assert found.culprits == ["dataset.files"] and "Too many open files" in found.text
+
+
+def test_the_test_process_own_files_do_not_count(run):
+    dataset = Hoarding()
+    for index in range(100):
+        dataset[index]
+    try:
+        assert run(Numbers(), settings={"open_files": 64}).ok
+    finally:
+        for file in dataset.files:
+            file.close()
