@@ -1,0 +1,86 @@
+"""Other libraries' loaders. They need the `ecosystem` extra, and are skipped without it."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from pytest_dataloader import UsageError
+
+pytestmark = pytest.mark.dataloader(start="main,fork,spawn", spawn="warm", workers=3)
+
+
+class Crewed(Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        info = get_worker_info()
+        return info.num_workers if info else 0
+
+
+def assert_varied(dl, source):
+    assert set(dl.check(source, step=int).steps) == {dl.cell.workers}
+
+
+def test_accelerate(dl):
+    accelerate = pytest.importorskip("accelerate")
+    assert_varied(dl, lambda: accelerate.Accelerator(cpu=True).prepare(DataLoader(Crewed())))
+
+
+def test_torchdata(dl):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    assert_varied(dl, stateful.StatefulDataLoader(Crewed(), num_workers=1))
+
+
+def test_webdataset(dl):
+    webdataset = pytest.importorskip("webdataset")
+    assert_varied(dl, webdataset.WebLoader(Crewed(), batch_size=None).map(abs))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_hugging_face_datasets(dl, streaming):
+    table = pytest.importorskip("datasets").Dataset.from_dict({"id": range(30)})
+    source = table.to_iterable_dataset(num_shards=3).shuffle(seed=1) if streaming else table
+    result = dl.check(source, batch_size=5, step=lambda batch: batch["id"].tolist())
+    assert sorted(n for batch in result.steps for n in batch) == list(range(30))
+
+
+@pytest.mark.dataloader(start="fork")
+def test_a_hugging_face_collator_is_measured(dl):
+    transformers = pytest.importorskip("transformers")
+    rows = [{"input_ids": [n] * 2**15} for n in range(16)]
+    result = dl.check(rows, batch_size=2, collate_fn=transformers.DefaultDataCollator())
+    assert result.shm.peak > 7 * 2 * 8 * 2**15
+
+
+@pytest.mark.dataloader(start="fork")
+def test_monai_transforms_need_monais_loader(dl):
+    monai = pytest.importorskip("monai")
+    noise = monai.transforms.RandGaussianNoise(prob=1.0)
+    dataset = monai.data.Dataset([torch.zeros(1, 4)] * 24, noise)
+    with dl.finds("duplicate-randomness", match="dataset.transform"):
+        dl.check(dataset, batch_size=2)
+    dl.check(monai.data.DataLoader(dataset, batch_size=2, num_workers=1))
+
+
+@pytest.mark.dataloader(start="main")
+def test_thread_workers_are_refused(dl):
+    monai = pytest.importorskip("monai")
+    with pytest.raises(UsageError, match="ThreadDataLoader uses threads"):
+        dl.check(monai.data.ThreadDataLoader(Crewed(), num_workers=2, use_thread_workers=True))
+
+
+@pytest.mark.dataloader(start="main,fork")
+def test_a_graph_that_lacks_a_key(dl):
+    geometric = pytest.importorskip("torch_geometric")
+    graphs = [geometric.data.Data(x=torch.ones(2, 1), weight=torch.ones(2)) for _ in range(8)]
+    del graphs[6].weight
+    with dl.finds("collate-error", match=r"dataset\[6\] differs.*weight"):
+        dl.check(geometric.loader.DataLoader(graphs, batch_size=4))
+
+
+@pytest.mark.dataloader(start="main")
+def test_a_combined_loader_is_refused(dl):
+    utilities = pytest.importorskip("lightning.pytorch.utilities")
+    with pytest.raises(UsageError, match="CombinedLoader holds 2 loaders"):
+        dl.check(utilities.CombinedLoader({"a": DataLoader(Crewed()), "b": DataLoader(Crewed())}))

@@ -1,0 +1,133 @@
+"""The `pytest-dataloader` command."""
+
+import json
+import sys
+
+import pytest
+
+from pytest_dataloader.cli import main
+from pytest_dataloader.report import machine
+
+MODULE = """
+    from loaders import *
+    from torch.utils.data import DataLoader
+    print("imported")
+
+    class Own(Blocks):
+        pass
+
+    def blocks():
+        return DataLoader(Own(length=200), batch_size=4, num_workers=2)
+
+    def broken():
+        return Numbers(at=1, fault=missing)
+"""
+
+
+@pytest.fixture
+def command(project):
+    project.write(MODULE, "pkg/data.py")
+    project.write("", "pkg/__init__.py")
+    return lambda *args: project.pytester.run(sys.executable, "-m", "pytest_dataloader", *args)
+
+
+def test_check_passes_and_prints_only_json(command):
+    result = command("check", "pkg/data.py:blocks", "--json", "--start=main,spawn", "--spawn=warm")
+    assert result.ret == 0
+    assert [run["batches"] for run in json.loads(result.stdout.str())["runs"]] == [50, 50]
+
+
+def test_check_reports_a_finding_with_its_reproducer(command, project):
+    result = command("check", "pkg.data:broken", "--start=fork", "--repro=out", "--html=r.html")
+    assert result.ret == 1 and (project.path / "r.html").exists()
+    result.stdout.fnmatch_lines(["dataset-error: *", "Reproducer: out/*.py (standalone, verified)"])
+
+
+def test_script_passes_its_arguments_on(command, project):
+    project.write(
+        "import sys, torch\nfor _ in torch.utils.data.DataLoader(range(int(sys.argv[2]))): pass",
+        "t.py",
+    )
+    result = command("script", "--start=main", "--json", "t.py", "--batches", "3")
+    assert (result.ret, json.loads(result.stdout.str())["runs"][0]["batches"]) == (0, 3)
+
+
+def test_size_finds_what_fits(command):
+    options = "--start=fork", "--shm=28M", "--ranks=2", "--workers=1,2", "--prefetch=1,2"
+    result = command("size", "pkg.data:blocks", "--json", *options)
+    sizing = json.loads(result.stdout.str())
+    rows = {(row["workers"], row["prefetch"]): row for row in sizing["options"]}
+    assert [key for key, row in rows.items() if not row["fits"]] == [(2, 2)]
+    assert round(rows[1, 2]["shm"] / 2**20) == 12 and rows[1, 2]["samples_per_second"] > 0
+    fastest = max(
+        row["samples_per_second"] for row in rows.values() if row["fits"] and row["workers"]
+    )
+    assert sizing["best"]["samples_per_second"] == fastest
+    assert (result.ret, round(sizing["minimum"] / 2**20), sizing["confirmed"]) == (1, 40, True)
+    mib = sizing["recommended"] // 2**20
+    assert f"--shm-size={mib}m" in sizing["snippets"]["docker"]
+    assert f"sizeLimit: {mib}Mi" in sizing["snippets"]["kubernetes"]
+
+
+def test_size_when_nothing_fits(command):
+    result = command(
+        "size", "pkg.data:blocks", "--start=fork", "--shm=5M", "--workers=1", "--prefetch=1"
+    )
+    result.stdout.fnmatch_lines(
+        ["*- num_workers=0, with*", "*- batch_size=2,*", "*4, 1048576] uint8"]
+    )
+
+
+@pytest.mark.dataloader(start="spawn", workers=1, prefetch=1)
+def test_the_fixture_sizes_its_cell_with_the_datasets_tensors(dl):
+    import torch
+
+    sizing = dl.size(torch.utils.data.TensorDataset(torch.zeros(8, 2**18)))
+    assert round(sizing.minimum / 2**20) == 8 + 2 and sizing.confirmed
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["check", "data"], "names no function"),
+        (["check", "absent.py:f"], "there is no file"),
+        (["check", "absent:f"], "No module named"),
+        (["check", "json:lods"], "did you mean 'loads'"),
+        (["size", "json:loads", "--shm=big"], "--shm: 'big' is not a size"),
+        (["script", "absent.py"], "there is no script"),
+        (["compare", "one.json"], "two or more"),
+    ],
+)
+def test_wrong_usage_is_one_line_and_exit_code_2(capfd, monkeypatch, args, words):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(args) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert words in line
+
+
+def test_help_has_examples(capsys):
+    with pytest.raises(SystemExit):
+        main(["size", "--help"])
+    assert "pytest-dataloader size train.py:build_loader" in capsys.readouterr().out
+
+
+def test_doctor(capsys):
+    assert main(["doctor", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["shm_size"] > 0 and "spawn" in facts["start_methods"]
+    assert "/dev/shm size" in machine.describe(facts)
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "limit"),
+    [
+        ("0::/pod/job", {"pod/job/memory.max": "max", "pod/memory.max": "4096"}, 4096),
+        ("3:memory:/docker/abc", {"memory/memory.limit_in_bytes": "8192"}, 8192),
+        ("3:memory:/", {"memory/memory.limit_in_bytes": str(2**63 - 4096)}, None),
+    ],
+)
+def test_the_containers_memory_limit(project, cgroup, files, limit):
+    project.write(cgroup, "proc/self/cgroup")
+    for name, value in files.items():
+        project.write(value, f"sys/fs/cgroup/{name}")
+    assert machine.memory_limit(project.path) == limit

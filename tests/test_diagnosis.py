@@ -1,0 +1,74 @@
+"""Which of several symptoms is the cause. These traces need no process."""
+
+import pytest
+
+from pytest_dataloader.diagnose.loud import diagnose
+from pytest_dataloader.model.cell import Cell
+from pytest_dataloader.model.events import (
+    ErrorInfo,
+    Failure,
+    LoaderInfo,
+    Phase,
+    Place,
+    ShmFull,
+)
+from pytest_dataloader.model.plan import Plan
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.model.trace import ProcessState, Trace
+
+LIMIT = 2**24
+BUS_ERROR = ProcessState(0, Phase.COLLATE, (4, 5), code=-7, place=Place(0, 0, 1, 0))
+
+
+def trace(**facts):
+    plan = Plan(Cell("fork", "fork"), Settings(shm=LIMIT), "tmpfs")
+    return Trace(plan, {0: LoaderInfo(workers=2, prefetch=2)}, **facts)
+
+
+def failure(phase, fetch=0, worker=0, message="", **facts):
+    return Failure(phase, ErrorInfo("OSError", message), Place(0, 0, fetch, worker), **facts)
+
+
+@pytest.mark.parametrize(
+    ("facts", "code"),
+    [
+        ({"crashed": [BUS_ERROR]}, "worker-crash"),
+        ({"crashed": [BUS_ERROR], "shm_at_exit": LIMIT}, "shm-exhausted"),
+        ({"crashed": [BUS_ERROR], "shm_full": [ShmFull(LIMIT, 1, "full")]}, "shm-exhausted"),
+        (
+            {"failures": [failure(Phase.SEND, message="unable to allocate shared memory(shm)")]},
+            "shm-exhausted",
+        ),
+        (
+            {"failures": [failure(Phase.FETCH, message="No space left on device", shm_used=0)]},
+            "dataset-error",
+        ),
+        (
+            {"failures": [failure(Phase.FETCH, message="Too many open files")]},
+            "open-files-exhausted",
+        ),
+        ({"failures": [failure(Phase.SEND)], "stalled_for": 30}, "unpicklable-batch"),
+        ({"failures": [failure(Phase.SEND), failure(Phase.FETCH)]}, "dataset-error"),
+        ({"failures": [failure(Phase.FETCH, fetch=2)], "crashed": [BUS_ERROR]}, "worker-crash"),
+        ({"failures": [failure(Phase.RECEIVE, worker=-1)], "crashed": [BUS_ERROR]}, "worker-crash"),
+        (
+            {
+                "failures": [
+                    failure(Phase.FETCH, message="Cannot re-initialize CUDA in forked subprocess")
+                ]
+            },
+            "cuda-in-worker",
+        ),
+    ],
+)
+def test_the_cause_comes_before_its_symptoms(facts, code):
+    assert diagnose(trace(**facts)).code == code
+
+
+def test_the_faster_worker_does_not_decide():
+    early, late = failure(Phase.FETCH, 0, 1, indices=(1,)), failure(Phase.FETCH, 1, 0, indices=(2,))
+    assert diagnose(trace(failures=[late, early])).indices == [1]
+
+
+def test_a_clean_trace_has_no_finding():
+    assert diagnose(trace(finished=True)) is None

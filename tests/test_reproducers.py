@@ -1,0 +1,194 @@
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_dataloader.repro import privacy, script
+from pytest_dataloader.repro.shrink import minimal
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@given(
+    st.integers(1, 300).flatmap(
+        lambda n: st.tuples(st.just(n), st.sets(st.integers(0, n - 1), min_size=1, max_size=4))
+    )
+)
+def test_the_shrinker_keeps_exactly_what_is_needed(problem):
+    length, needed = problem
+    assert minimal(range(length), lambda rest: needed <= set(rest)) == sorted(needed)
+
+
+@given(st.integers(1, 40), st.integers())
+def test_the_shrinkers_result_holds_and_is_minimal_for_any_predicate(length, seed):
+    def holds(items):
+        return len(items) == length or random.Random(f"{seed}{items}").random() < 0.4
+
+    kept = minimal(list(range(length)), holds)
+    assert holds(kept) and kept == sorted(kept)
+    assert len(kept) == 1 or not any(holds(kept[:n] + kept[n + 1 :]) for n in range(len(kept)))
+
+
+@given(st.text(st.sampled_from("\"'\\{}ax")))
+def test_any_message_stays_inside_the_docstring(text):
+    assert eval(script.docstring([text])) == f"{text}\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'db_password = "swordfish"',
+        'connect(api_key="swordfish")',
+        'settings = {"token": "swordfish"}',
+        'def f(secret="swordfish"): pass',
+        'url = "s3://me:swordfish@bucket/key"',
+        'url = f"https://example.org/{x}?sig=swordfish"',
+        'x = "hf_swordfish0123456789abcdef"',
+        "x = 1  # from the variable: swordfish-env",
+    ],
+)
+def test_credentials_are_replaced(monkeypatch, line):
+    monkeypatch.setenv("SERVICE_TOKEN", "swordfish-env")
+    cleaned = privacy.clean_source(line)
+    assert "swordfish" not in cleaned and compile(cleaned, "script", "exec")
+
+
+def test_ordinary_strings_stay_and_home_paths_keep_working(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    plain = 'pad_token = "[PAD]"\nkey = "image"\nsort(key=length_of)\n'
+    assert privacy.clean_source(plain) == plain
+    cleaned = privacy.clean_source("'/home/someone/data'")
+    assert "someone" not in cleaned and eval(cleaned, {"os": os}) == "/home/someone/data"
+
+
+def reproducers(project, source, *options):
+    project.tests(source)
+    project.pytest("--dl-repro=out", "--dl-spawn=warm", *options)
+    found = [each["reproducer"] for run in project.runs for each in run["findings"]]
+    assert found and all(each["verified"] for each in found), found
+    return found
+
+
+def text_of(project, reproducer):
+    return (project.path / reproducer["path"]).read_text()
+
+
+def status(project, reproducer, *args):
+    command = [sys.executable, project.path / reproducer["path"], *args]
+    return subprocess.run(command, env={**os.environ, "PYTHONPATH": ""}, check=False).returncode
+
+
+def test_one_bad_record_in_100000(project):
+    first, *others = reproducers(
+        project,
+        """
+        class Prices(Dataset):
+            def __init__(self):
+                self.rows = ["1.5"] * 100_000
+                self.rows[73_412] = "4,5"
+                self.password, self.notes = "swordfish", ["unused"]
+                self.root = os.path.expanduser("~/prices")
+
+            def __len__(self):
+                return len(self.rows)
+
+            def __getitem__(self, index):
+                assert self.password and self.root
+                return float(self.rows[index])
+
+        def test_it(dl):
+            dl.check(Prices(), batch_size=128, collate_fn=list, worker_init_fn=abs)
+        """,
+        *("-n", "2", "--dl-start=main,fork,spawn"),
+    )
+    assert others == [first] * 2 and len(list((project.path / "out").iterdir())) == 2
+    text = text_of(project, first)
+    assert "DataLoader(dataset, batch_sampler=[[73412]], num_workers=workers)" in text
+    assert "dataset.rows = {73412: '4,5'}" in text and "dataset.notes" not in text
+    report = (project.path / first["path"]).with_suffix(".md").read_text()
+    assert "torch" in report and "python repro_it_dataset_error_" in report
+    for private in ("swordfish", os.path.expanduser("~") + os.sep, "import pytest"):
+        assert private not in text + report
+
+
+def test_a_fault_that_needs_two_samples_keeps_both(project):
+    (made,) = reproducers(
+        project,
+        """
+        def merge(rows):
+            assert not {70, 101} <= set(rows), "these clash"
+
+        def test_it(dl):
+            dl.check(range(200), batch_size=64, collate_fn=merge)
+        """,
+        "--dl-start=fork",
+    )
+    assert "batch_sampler=[[70, 101]]" in text_of(project, made)
+    (project.path / made["path"]).write_text(text_of(project, made).replace("{70,", "{0,"))
+    assert status(project, made) == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "start", "kind"),
+    [
+        ("Blocks(), batch_size=4", "fork", "synthetic"),
+        ("Numbers(), collate_fn=lambda rows: rows", "spawn", "standalone"),
+        ("Stream(sharded=False)", "fork", "standalone"),
+        ("Noisy(), batch_size=4", "fork", "standalone"),
+        ("lambda: Numbers(at=3, fault=segfault)", "fork", "standalone"),
+    ],
+)
+def test_kinds_of_fault(project, can_mount, call, start, kind):
+    source = f"def test_it(dl): dl.check({call})"
+    (made,) = reproducers(project, source, f"--dl-start={start}", "--dl-shm=8M")
+    assert made["kind"] == kind and status(project, made) != 0
+    assert ("Blocks" in text_of(project, made)) is False
+
+
+def test_the_project_kind_is_the_last_resort(project):
+    project.write("globals()['LIMIT'] = 3\ndef check(row): assert row[0] < LIMIT", "made_up.py")
+    source = "import made_up\ndef test_it(dl): dl.check(range(9), collate_fn=made_up.check)"
+    (made,) = reproducers(project, source, "--dl-start=main")
+    assert made["kind"] == "project" and "from made_up import check" in text_of(project, made)
+
+
+def test_a_flaky_fault_says_how_often(project):
+    project.tests("""
+        def every_other_run():
+            with open("runs", "a") as runs:
+                runs.write("x")
+                assert runs.tell() % 2 == 0, "unlucky"
+            return torch.tensor([0, 0])
+
+        def test_it(dl):
+            dl.check(Numbers(at=0, fault=every_other_run))
+    """)
+    project.pytest("--dl-repro=out", "--dl-start=main")
+    assert " of 10 runs" in project.runs[0]["findings"][0]["reproducer"]["note"]
+
+
+def test_a_script_that_does_not_fail_is_not_verified(project):
+    project.tests("""
+        def under_pytest():
+            import sys
+            assert "pytest" not in sys.modules
+            return torch.tensor([0, 0])
+
+        def test_it(dl):
+            dl.check(Numbers(at=0, fault=under_pytest))
+    """)
+    result = project.pytest("--dl-repro=out", "--dl-start=main")
+    result.stdout.fnmatch_lines(["Reproducer: out/*.py (not verified; it did not fail)"])
+
+
+def test_the_example_reproducer_is_current(project):
+    for name in ("customers.py", "test_customers.py"):
+        project.write((EXAMPLES / name).read_text(), name)
+    project.pytest("--dl-repro=out", "--dl-start=main,fork").assert_outcomes(passed=4)
+    (fresh,) = (project.path / "out").glob("*.py")
+    assert (EXAMPLES / "reproducer" / fresh.name).read_text() == fresh.read_text()

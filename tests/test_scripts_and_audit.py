@@ -1,0 +1,103 @@
+"""Checking code that was not written for the plugin."""
+
+import pytest
+
+from pytest_dataloader import LoaderFailure
+
+pytestmark = pytest.mark.dataloader(start="main,fork,spawn", spawn="warm")
+
+SCRIPT = """
+import sys
+import torch
+from loaders import *
+from torch.utils.data import DataLoader
+
+def main():
+    with open(sys.argv[1], "a") as log:
+        log.write("started\\n")
+    for batch in DataLoader({dataset}, batch_size=2, num_workers=2):
+        pass
+    open(sys.argv[1] + ".model", "w").close()
+
+{ending}
+"""
+GUARDED = 'if __name__ == "__main__":\n    main()'
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(dataset, ending=GUARDED):
+        (tmp_path / "train.py").write_text(SCRIPT.format(dataset=dataset, ending=ending))
+        return tmp_path / "train.py", tmp_path / "log"
+
+    return write
+
+
+@pytest.mark.dataloader(batches=5)
+def test_a_healthy_script_is_stopped_after_its_batches(dl, script, tmp_path):
+    result = dl.script(*script("Numbers(10**6)"))
+    assert (result.batches, result.caveats) == (5, ["cut short after 5 batches"])
+    assert not (tmp_path / "log.model").exists()
+
+
+def test_a_script_with_no_guard_does_not_multiply(dl, script, tmp_path):
+    with dl.finds("missing-main-guard", match=r"train.py:14", only="spawn"):
+        dl.script(*script("Numbers()", ending="main()"))
+    assert len((tmp_path / "log").read_text().split()) <= 3
+
+
+@pytest.mark.dataloader(shm="6M")
+def test_a_script_that_overflows(dl, script):
+    with dl.finds("shm-exhausted", match=r"built at .*train.py:10", only="fork,spawn"):
+        dl.script(*script("Blocks()"))
+
+
+def test_a_silent_fault_in_a_script(dl, script):
+    with dl.finds("duplicate-samples", only="fork,spawn"):
+        dl.script(*script("Stream(sharded=False)"))
+
+
+@pytest.mark.dataloader(start="fork")
+def test_a_script_that_fails_by_itself(dl, script):
+    with pytest.raises(LoaderFailure, match="NameError"):
+        dl.script(*script("Undefined()"))
+
+
+SUITE = """
+    import json
+    from torch.utils.data import DataLoader
+
+    def read(loader):
+        seen = [batch.tolist() for batch in loader], torch.rand(1).item(), random.random()
+        open(os.environ["SEEN"], "a").write(json.dumps(seen))
+
+    @pytest.mark.parametrize("again", range(3))
+    def test_shuffled(again):
+        torch.manual_seed(again), random.seed(again)
+        read(DataLoader(Numbers(), batch_size=2, shuffle=True))
+
+    def test_faulty_with_workers():
+        read(DataLoader(Stream(sharded=False), batch_size=4))
+
+    def test_stateful():
+        read(DataLoader(Noisy(), batch_size=8, worker_init_fn=reseed))
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["-n", "2"]])
+def test_an_audit_finds_the_one_faulty_loader(project, monkeypatch, options):
+    lines = project.tests(SUITE).read_text().splitlines()
+    monkeypatch.setenv("SEEN", "audited")
+    result = project.pytest("--dl-audit", "--dl-start=main,fork", "--dl-html=r.html", *options)
+    result.assert_outcomes(passed=5)
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    place = f"test_it.py:{next(n for n, line in enumerate(lines, 1) if 'sharded=False' in line)}"
+    result.stdout.fnmatch_lines(
+        [f"The loader is built at {place}.", "audit: 1 of 3 loaders failed"]
+    )
+    assert [run["built_at"] for run in project.runs if run["findings"]] == [place]
+    assert place in (project.path / "r.html").read_text()
+    if not options:
+        monkeypatch.setenv("SEEN", "plain")
+        assert project.pytest().ret == 0
+        assert (project.path / "audited").read_text() == (project.path / "plain").read_text()
