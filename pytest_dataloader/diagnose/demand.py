@@ -59,10 +59,8 @@ class Demand:
         samples = self.largest.samples if self.largest else 0
         if not self.most or samples < 2:
             return None
-        return (
-            min(samples - 1, max(0, (limit - self.base) * samples // (self.most * in_flight)))
-            or None
-        )
+        room = max(0, limit / (1 + HEADROOM) - self.base)
+        return min(samples - 1, int(room * samples / (self.most * in_flight))) or None
 
 
 def describe_field(tensor: TensorInfo) -> str:

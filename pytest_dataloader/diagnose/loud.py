@@ -25,7 +25,10 @@ def diagnose(trace: Trace) -> Finding | None:
         or errors.short_batch(trace)
     )
     if found and not found.code.startswith(("memory", "worker-memory")):
-        found.surfaced_as = text.surfaced(trace)
+        simulated = found.code == "cuda-in-worker" and any(use.simulated for use in trace.cuda)
+        found.surfaced_as = (
+            "no error, since CUDA was simulated" if simulated else text.surfaced(trace)
+        )
     return found
 
 

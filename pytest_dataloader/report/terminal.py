@@ -39,6 +39,8 @@ def _size(size: int) -> str:
 def _entry(run: Json) -> str:
     word = f"({verdict(run)})" if run["expected"] else verdict(run)
     peak = _size(run["shm"]["peak"]) if run["shm"]["peak"] else ""
+    if verdict(run) == "shm-exhausted" and run["shm"]["limit"]:
+        peak = f">{_size(run['shm']['limit'])}"
     return f"{word}{'*' * bool(run['caveats'])} {peak}".strip()
 
 

@@ -144,7 +144,7 @@ class Writer:
     def _contents(draft: Draft, files: list[str]) -> list[str]:
         copied = [f"{', '.join(names)} from {file}" for file, names in draft.copied.items()]
         if not draft.style.calls:
-            copied.append("the values that the fault needs")
+            copied.append("reduced state")
         if draft.style.new_folders:
             files = [path for path in files if not path.startswith(tempfile.gettempdir())]
         paths = [
@@ -152,10 +152,8 @@ class Writer:
             for path in dict.fromkeys([*draft.paths, *files])
         ]
         more = f", and {len(paths) - _LISTED} more" if paths[_LISTED:] else ""
-        return [
-            f"It includes {'; '.join(copied) or 'no definition of the project'}.",
-            f"It reads {', '.join(paths[:_LISTED])}{more}." if paths else "It needs no data file.",
-        ]
+        files_read = ", ".join(paths[:_LISTED]) + more or "no data file"
+        return [f"Includes {'; '.join(copied) or 'none of the project'}. Reads {files_read}."]
 
     def _header(self, contents: list[str], folders: tuple[str, ...] = ()) -> list[str]:
         found, error = self._found, self._found._error
@@ -163,7 +161,10 @@ class Writer:
         if found.without_workers:
             sentence = sentence.split(" in worker ")[0].removesuffix(" in the training process")
         path = os.pathsep.join(os.path.relpath(folder) for folder in folders)
-        lines = [f"Expected: {text.headline(error)}"] if error else []
+        expected = (
+            found.surfaced_as if found.code == "traceback-lost" else error and text.headline(error)
+        )
+        lines = [f"Expected: {expected}"] if error else []
         if flaky := self._reducer.flaky:
             lines.append("It is flaky: it occurred in {} of {} runs.".format(*flaky))
         run = f"{f'PYTHONPATH={shlex.quote(path)} ' if path else ''}python {self._name}.py"

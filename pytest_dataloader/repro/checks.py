@@ -63,7 +63,10 @@ def _loud(found: Finding, trace: Trace, case: Case) -> Check:
             "batch",
             "return len(samples)",
         )
-    if found.code == "missing-samples" or found.surfaced_as == "no error":
+    if found.code == "missing-samples" or (found.code, found.surfaced_as) == (
+        "traceback-lost",
+        "no error",
+    ):
         wanted = len(case.order or ()) or min(trace.loader.length or 1, case.batches or 2**62)
         line, signs = _assertion(f"len(load(args.workers)[-1]) == {wanted}", "batches went missing")
         return Check([line], signs, keeps="None")

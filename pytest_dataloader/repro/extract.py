@@ -13,6 +13,8 @@ from .case import Case
 from .definitions import Definitions, Unwritable
 from .literals import Literals
 
+_LITERAL = (bool, int, list, type(None))
+
 
 @dataclass(frozen=True)
 class Style:
@@ -33,7 +35,8 @@ class Draft:
     definitions: str
     names: frozenset[str]
     statements: tuple[str, ...]
-    #: Expressions for the arguments of a plain `DataLoader`.
+    #: The loader's class, and expressions for its arguments.
+    maker: str
     options: dict[str, str] | None
     #: The expression for the `DataLoader` inside `loader`.
     inner: str
@@ -69,43 +72,16 @@ class Extractor:
     def _draft(self, style: Style, outer: Any, inner: Any) -> Draft:
         top = Definitions(style.copy)
         literals = Literals(top, constructors=style.constructors, new_folders=style.new_folders)
-        options, path = None, "loader"
+        path, maker = next(iter(sources.inner_loaders(outer)), "loader"), "DataLoader"
         if style.calls:
-            made = self._call(literals)
-            if (
-                "class" in self.case.without
-                and not self.job.loader_args
-                and inner is not None
-                and sources.built_loader(inner)
-            ):
-                path = next(iter(sources.inner_loaders(outer)))
-                literals.statements += [
-                    f"full = {made}{path.removeprefix('loader')}",
-                    "dataset = full.dataset",
-                ]
-                options = {
-                    name: repr(value)
-                    if type(value) in (bool, int, list, type(None))
-                    else f"full.{name}"
-                    for name, value in self.case.options(inner).items()
-                }
-            elif inner is None or sources.built_loader(inner):
-                path = next(iter(sources.inner_loaders(outer)), path)
-                literals.statements.append(f"loader = {made}")
-            else:
-                literals.statements.append(f"dataset = {made}")
-                options = self._options(literals, inner)
+            options = self._by_call(literals, inner, path)
         else:
-            if outer is not inner and "class" not in self.case.without:
-                raise Unwritable("the wrapper around the loader")
+            if "class" not in self.case.without:
+                if outer is not inner:
+                    raise Unwritable("the wrapper around the loader")
+                maker = literals.write(type(inner))
             literals.assign("dataset", inner.dataset)
             options = self._options(literals, inner)
-            if "class" not in self.case.without:
-                arguments = "".join(f", {name}={value}" for name, value in options.items())
-                literals.statements.append(
-                    f"loader = {literals.write(type(inner))}(dataset{arguments})"
-                )
-                options = None
         callbacks = {
             name: literals.write(callback)
             for name in ("before_epoch", "step")
@@ -117,6 +93,7 @@ class Extractor:
             top.text(),
             frozenset(top.names),
             tuple(literals.statements),
+            maker,
             options,
             path,
             callbacks,
@@ -124,6 +101,27 @@ class Extractor:
             tuple(literals.paths),
             tuple(sorted(top.folders)),
         )
+
+    def _by_call(self, literals: Literals, inner: Any, path: str) -> dict[str, str] | None:
+        made, lines = self._call(literals), literals.statements
+        if inner is not None and not sources.built_loader(inner):
+            lines.append(f"dataset = {made}")
+            return self._options(literals, inner)
+        if "class" not in self.case.without:
+            lines.append(f"loader = {made}")
+            return None
+        options = {
+            name: repr(value) if type(value) in _LITERAL else f"full.{name}"
+            for name, value in self.case.options(inner).items()
+        }
+        full = made + path.removeprefix("loader")
+        needed = any(value.startswith("full.") for value in options.values())
+        lines += (
+            [f"full = {full}", "dataset = full.dataset"]
+            if needed
+            else [f"dataset = {full}.dataset"]
+        )
+        return options
 
     def _options(self, literals: Literals, inner: Any) -> dict[str, str]:
         return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import time
 from dataclasses import replace
 from typing import Any
@@ -32,7 +33,11 @@ def identity(found: Finding) -> tuple[object, ...]:
         return found.code, found._status, sorted(found.culprits)[:1]
     frames = own_frames(error.frames)
     # Within torch, a worker and the main process fail at different lines.
-    origin = [(each.function, each.line) for each in frames[-1:] if found.code != "collate-error"]
+    origin = [
+        (each.function, linecache.getline(each.file, each.line).strip())
+        for each in frames[-1:]
+        if found.code != "collate-error"
+    ]
     return found.code, error.type, origin, error.message if error.type == "AttributeError" else None
 
 
@@ -46,6 +51,10 @@ class Reducer:
         stall = min(settings.stall, max(_SHORT_STALL, 4 * trace.longest_wait))
         stall = stall if found.code == "hang" else settings.stall
         self._settings = replace(settings, spawn="warm", stall=stall, shm=None, ignore=())
+        if settings.open_files:  # a script inherits none
+            self._settings = replace(
+                self._settings, open_files=settings.open_files + trace.inherited_files
+            )
         self._deadline = time.monotonic() + settings.repro_budget
         self._known: dict[str, bool] = {}
         self.is_silent = found.code in COMPARED and not found.without_workers

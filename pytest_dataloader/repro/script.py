@@ -65,12 +65,11 @@ def docstring(paragraphs: Iterable[str]) -> str:
 
 
 def _call(head: str, arguments: list[str]) -> str:
-    line = f"{head}({', '.join(arguments)})"
-    return (
-        line
-        if len(line) <= _WIDTH - 4
-        else "\n".join([f"{head}(", *(f"    {each}," for each in arguments), ")"])
-    )
+    joined = ", ".join(arguments)
+    if len(head) + len(joined) + 6 <= _WIDTH:
+        return f"{head}({joined})"
+    rows = [joined] if len(joined) + 8 <= _WIDTH else [f"{each}," for each in arguments]
+    return "\n".join([f"{head}(", *(f"    {row}" for row in rows), ")"])
 
 
 def _worker_options(case: Case, check: Check) -> dict[str, str]:
@@ -99,9 +98,10 @@ def _loader(draft: Draft, case: Case, check: Check, batched: bool, imports: set[
         imports |= {"from functools import partial"} if "dataset" in check.peek else set()
     options |= _worker_options(case, check)
     if draft.options is not None:
-        imports.add("from torch.utils.data import DataLoader")
+        if draft.maker == "DataLoader":
+            imports.add("from torch.utils.data import DataLoader")
         arguments = [f"{name}={value}" for name, value in (draft.options | options).items()]
-        return [_call("loader = DataLoader", ["dataset", *arguments])]
+        return [_call(f"loader = {draft.maker}", ["dataset", *arguments])]
     options = {"prefetch_factor": "2", "timeout": "0", "persistent_workers": "False"} | options
     return [
         _call(f"vars({draft.inner}).update", [f"{name}={value}" for name, value in options.items()])

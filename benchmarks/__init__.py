@@ -1,0 +1,1 @@
+"""Measurements. Each prints ratios or counts from one run: `python -m benchmarks --help`."""

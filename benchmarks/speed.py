@@ -1,0 +1,123 @@
+"""The plugin's cost, beside the same work done by hand."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+from torch.utils.data import DataLoader
+
+import pytest_dataloader
+
+from .common import Lines, project, python, seconds
+from .data import Tensors, Unsendable
+
+BY_HAND = """
+import pytest
+from torch.utils.data import DataLoader
+from benchmarks.data import Tensors
+
+CELLS = [(s, w, p) for s in ("fork", "spawn") for w in (1, 2, 4) for p in (1, 2, 4)]
+
+@pytest.mark.parametrize("start, workers, prefetch", [(None, 0, None), *CELLS])
+def test_it(start, workers, prefetch):
+    options = dict(num_workers=workers, prefetch_factor=prefetch, multiprocessing_context=start)
+    for batch in DataLoader(Tensors(64), batch_size=4, **options):
+        pass
+"""
+WITH_PLUGIN = """
+import pytest
+from benchmarks.data import Tensors
+
+@pytest.mark.dataloader(start="main,fork,spawn", workers=[1, 2, 4], prefetch=[1, 2, 4])
+def test_it(dl):
+    dl.check(Tensors(64), batch_size=4)
+"""
+#: Prints a run's seconds, the test process's peak growth, and the run's own private memory.
+ONE_RUN = """
+import json, resource, sys, pytest_dataloader
+from benchmarks.data import Tensors
+def run(length, batches):
+    return pytest_dataloader.check(Tensors(length), {"batch_size": 4}, start="fork", batches=batches)[0]
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+run(8, 2)
+before = peak()
+runs = [run(*map(int, sys.argv[1:])) for _ in range(3)]
+private = sum(each.uss for each in runs[-1].memory.processes)
+print(json.dumps([sorted(each.seconds for each in runs)[1], peak() - before, private]))
+"""
+MIB = 2**20
+
+
+def _pytest(test: str, *options: str) -> tuple[float, float]:
+    """The sum of pytest's test times, and the wall time."""
+    with project(test) as folder:
+        wall = seconds(lambda: python("-m", "pytest", "--junitxml=j.xml", *options, folder=folder))
+        cases = list(ElementTree.parse(folder / "j.xml").iter("testcase"))
+    assert len(cases) == 19
+    return sum(float(case.attrib["time"]) for case in cases), wall
+
+
+def matrix() -> Lines:
+    tests, wall = _pytest(BY_HAND, "-p", "no:dataloader")
+    warm, warm_wall = _pytest(WITH_PLUGIN, "--dl-spawn=warm")
+    cold, cold_wall = _pytest(WITH_PLUGIN)
+    text = f"19 cells, warm: {tests / warm:.1f} times faster ({warm:.1f} s against {tests:.1f} s)"
+    yield f"{text}; by wall time {wall / warm_wall:.1f} times", tests / warm >= 10
+    text = f"19 cells, cold: {cold / tests:.2f} times the baseline"
+    yield f"{text}; by wall time {cold_wall / wall:.2f}", cold / tests <= 1.15
+
+
+def images() -> Lines:
+    loader = DataLoader(Tensors(200 * 32, (3, 224, 224)), batch_size=32, num_workers=2)
+    ratio = statistics.median(
+        seconds(lambda: pytest_dataloader.check(loader, start="fork"))
+        / seconds(lambda: sum(1 for _ in loader))
+        for _ in range(3)
+    )
+    yield f"200 image batches under fork: {ratio:.2f} times the plain loop", ratio <= 1.5
+
+
+def feeder() -> Lines:
+    delays = []
+    for _ in range(5):
+        with tempfile.TemporaryDirectory() as folder:
+            clock = Path(folder, "clock")
+            source = [0, 1, Unsendable(clock)]
+            (result,) = pytest_dataloader.run(source, {"batch_size": None}, start="fork")
+            delays.append(time.time() - float(clock.read_text()))
+            assert result.findings[0].code == "unpicklable-batch"
+    yield f"a feeder thread's fault is diagnosed in at most {max(delays):.2f} s", max(delays) < 1
+
+
+def startup() -> Lines:
+    with project("def test_it(): pass") as folder:
+
+        def one(*options: str) -> float:
+            return seconds(lambda: python("-m", "pytest", *options, folder=folder))
+
+        extra = 1000 * statistics.median(one() - one("-p", "no:dataloader") for _ in range(40))
+    yield f"pytest's start-up takes {extra:.0f} ms more", extra <= 20
+
+
+def _one_run(length: int, batches: int) -> list[float]:
+    return list(json.loads(python("-c", ONE_RUN, str(length), str(batches))))
+
+
+def huge() -> Lines:
+    small, large = _one_run(60_000, 1000), _one_run(60_000_000, 1000)
+    took, held = large[0] / small[0], sum(large[1:]) / sum(small[1:])
+    text = f"60 million indices against 60 thousand: time {took:.2f} times, memory {held:.2f} times"
+    yield text, max(took, held) <= 1.2
+
+
+def scaling() -> Lines:
+    short, long = _one_run(10**6, 3000), _one_run(10**6, 30_000)
+    took, grown = long[0] / short[0], (sum(long[1:]) - sum(short[1:])) / MIB
+    text = f"ten times the batches: {took:.1f} times the time, and {grown:.1f} MiB more memory"
+    yield text, took <= 12 and grown <= 16
