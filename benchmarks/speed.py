@@ -42,7 +42,8 @@ ONE_RUN = """
 import json, resource, sys, pytest_dataloader
 from benchmarks.data import Tensors
 def run(length, batches):
-    return pytest_dataloader.check(Tensors(length), {"batch_size": 4}, start="fork", batches=batches)[0]
+    settings = dict(start="fork", batches=batches)
+    return pytest_dataloader.check(Tensors(length), {"batch_size": 4}, **settings)[0]
 def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 run(8, 2)

@@ -1,4 +1,4 @@
-"""4 workers x 2 prefetched x 36.75 MiB is 294 MiB, yet 300M is too small: the step holds a ninth."""
+"""4 workers x 2 batches x 36.75 MiB is 294 MiB, yet 300M is too small: the step holds a ninth."""
 
 import pytest
 import torch

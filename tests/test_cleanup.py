@@ -36,6 +36,11 @@ def wait_until(condition):
     return met
 
 
+def hear_ctrl_c():
+    # A shell's background job ignores it, and so would the job's children.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def tagged(tag):
     processes = psutil.process_iter(["environ", "cmdline"])
     return [p.info["cmdline"] for p in processes if (p.info["environ"] or {}).get("TAG") == tag]
@@ -59,7 +64,9 @@ def test_nothing_is_left(project, tmp_path_factory, backend, ending, sent, optio
     mounts = Path("/proc/self/mounts").read_text()
     command = [sys.executable, "-m", "pytest", "--dl-start=fork", "--dl-shm=8M", *options]
     environment = {**os.environ, "TAG": tag, "TMPDIR": str(temp)}
-    with subprocess.Popen([*command, f"--dl-shm-backend={backend}"], env=environment) as process:
+    with subprocess.Popen(
+        [*command, f"--dl-shm-backend={backend}"], env=environment, preexec_fn=hear_ctrl_c
+    ) as process:
         assert wait_until((project.path / "begun").exists)
         if sent:
             assert len(tagged(tag)) > 3

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 import pytest_dataloader
 from pytest_dataloader import LoaderFailure, UsageError
+from pytest_dataloader.model.codes import COMPARED
 
 
 class Who(Dataset):
@@ -75,7 +76,13 @@ class Served(Dataset):
     [("fork", "cold"), ("spawn", "cold"), ("spawn", "warm"), ("forkserver", "cold")],
 )
 def test_the_workers_are_the_ones_asked_for(run, start, spawn):
-    result = run(Who(), start, {"workers": 3, "spawn": spawn}, batch_size=None, step=tuple)
+    result = run(
+        Who(),
+        start,
+        {"workers": 3, "spawn": spawn, "ignore": COMPARED},
+        batch_size=None,
+        step=tuple,
+    )
     assert not result.findings
     assert len({pid for pid, _, _ in result.steps}) == 3
     assert {(workers, method) for _, workers, method in result.steps} == {(3, start)}

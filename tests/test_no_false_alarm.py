@@ -88,7 +88,8 @@ class ShuffleBuffer(Stream):
     """Every worker shuffles its own shard with the same draws."""
 
     def __iter__(self):
-        held = []
+        held, info = [], get_worker_info()
+        self.rng.seed(info.seed - info.id if info else random.random())
         for record in self.mine(range(100_000)):
             held.append(record)
             if len(held) == 2000:

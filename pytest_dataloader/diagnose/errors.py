@@ -135,6 +135,8 @@ def unexplained(trace: Trace, failure: Failure) -> Finding:
     code, who = "source-error", "the code around the loader"
     if text.says(error, r"Caught \w+ in DataLoader worker process"):
         code, who = "dataset-error", "a worker"
+    elif any(frame.file.endswith("_utils/fetch.py") for frame in error.frames):
+        code, who = "dataset-error", "reading a batch"
     elif failure.phase == Phase.SOURCE:
         who = "building the loader"
     elif failure.phase == Phase.START:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+import sys
 import traceback
 import types
 from collections.abc import Iterable
@@ -31,14 +32,14 @@ def frames_of(stack: Iterable[tuple[types.FrameType, int]]) -> tuple[Frame, ...]
 
 
 def current_stack() -> tuple[Frame, ...]:
-    return frames_of(reversed(list(traceback.walk_stack(None))))
+    return frames_of(reversed(list(traceback.walk_stack(sys._getframe(1)))))
 
 
 def describe(error: BaseException, depth: int = 0) -> ErrorInfo:
     try:
         message = str(error)
     except Exception:
-        message = "<its __str__ raised>"
+        message = " ".join(each for each in error.args if isinstance(each, str)) or "<unprintable>"
     notes = vars(error).get("__notes__")
     if isinstance(notes, list):
         message = "\n".join([message, *(note for note in notes if isinstance(note, str))])

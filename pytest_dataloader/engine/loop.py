@@ -41,20 +41,15 @@ class Loop:
             variant.pretend_to_be_worker(workers)
         passes = plan.passes or (PlannedPass(epoch) for epoch in range(plan.settings.epochs))
         epoch = None
-        try:
-            for number, planned in enumerate(passes):
-                if planned.epoch != epoch:
-                    epoch = planned.epoch
-                    self._before_epoch(epoch)
-                if planned.order is not None:
-                    variant.replay(planned.order)
-                if planned.seed is not None:
-                    generators.seed_globals(planned.seed)
-                self._iterate(pacing.Pass(self._pacer, variant, number))
-        except BaseException:
-            if variant.crew:
-                variant.crew.report_deaths()
-            raise
+        for number, planned in enumerate(passes):
+            if planned.epoch != epoch:
+                epoch = planned.epoch
+                self._before_epoch(epoch)
+            if planned.order is not None:
+                variant.replay(planned.order)
+            if planned.seed is not None:
+                generators.seed_globals(planned.seed)
+            self._iterate(pacing.Pass(self._pacer, variant, number))
         if plan.measure_memory:
             self._probe.report_memory()
         self._probe.slot.enter(Phase.LOOP)

@@ -47,10 +47,6 @@ class _Iterator:
             self._open = False
             self._pass.end(cut_short=False)
             raise
-        except BaseException:
-            if crew := self._pass.variant.crew:
-                crew.report_deaths()
-            raise
 
 
 class Runner:

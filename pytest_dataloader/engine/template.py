@@ -17,6 +17,7 @@ import sys
 from typing import NoReturn
 
 from ..shm import tmpfs
+from . import family
 from .warm import NUMBER, Order
 
 
@@ -39,7 +40,9 @@ def main(descriptor: str, path: str, *preload: str) -> None:
         return
     gc.freeze()
     door.sendall(b"ready")
+    family.adopt_orphans()
     _serve(door)
+    family.kill_descendants()
     os._exit(0)
 
 
@@ -67,8 +70,6 @@ def _serve(door: socket.socket) -> None:
         if door.fileno() in ready:
             passed = socket.recv_fds(door, 1, 1)[1]
             if not passed:
-                for pid in lines:
-                    _kill(pid)
                 return
             line = socket.socket(fileno=passed[0])
             if (pid := os.fork()) == 0:
@@ -96,6 +97,8 @@ def _reap(lines: dict[int, socket.socket]) -> None:
             if line := lines.pop(ended.si_pid, None):
                 with line, contextlib.suppress(OSError):
                     line.sendall(NUMBER.pack(os.waitstatus_to_exitcode(status)))
+        if not lines:  # and yet there are children, so a worker left them behind
+            family.kill_descendants()
 
 
 def _become_worker(line: socket.socket) -> NoReturn:

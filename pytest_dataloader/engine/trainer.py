@@ -115,6 +115,8 @@ class _Trainer:
         except BaseException as error:
             # torch's handler raises for each worker that dies, wherever we happen to be.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            if (last := self._pacer.current) and last.variant.crew:
+                last.variant.crew.report_deaths()
             phase = Phase.SAMPLER if self._came_from_sampler(error) else Phase(this.slot.phase)
             this.emit(Note("surfaced", this.failure(phase, error)))
             # While `error` keeps the workers alive, for the supervisor to look at.

@@ -21,22 +21,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import psutil
-
 from ..model.events import Exited, Note
 from ..model.plan import Plan
-from ..shm import SHM, libc, tmpfs
+from ..shm import SHM, tmpfs
+from . import family
 from .channel import TRAINER, Channel
 from .isolation import redirect_output
 
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 #: A killed process may take this long to release its memory.
 _PATIENCE = 10.0
-
-
-def _prctl(option: int, value: int) -> None:
-    with contextlib.suppress(OSError):  # only Linux has it
-        libc.call("prctl", option, value, 0, 0, 0)
 
 
 def run(
@@ -50,7 +43,7 @@ def run(
         # Ctrl-C then reaches the test process alone, which ends the run in order.
         os.setsid()
         redirect_output(channel.folder)
-        _prctl(_SET_CHILD_SUBREAPER, 1)
+        family.adopt_orphans()
         before = set(os.listdir(SHM)) if os.path.isdir(SHM) else set()
         if plan.backend == "tmpfs":
             tmpfs.mount_private(plan.shm_limit)
@@ -76,7 +69,7 @@ def _start_trainer(channel: Channel, trainer: Callable[[], object]) -> NoReturn:
         gc.freeze()
         gc.enable()
         os.setpgid(0, 0)
-        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        family.die_with_parent()
         channel.claim(TRAINER).pid = os.getpid()
         channel.slot(TRAINER).worker = -1
         trainer()
@@ -127,9 +120,7 @@ def _end_descendants(group: int) -> None:
     began = time.monotonic()
     while _has_children() and (waited := time.monotonic() - began) < _PATIENCE:
         if waited > 0.05:
-            for process in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            family.kill_descendants()
         time.sleep(0.002)
 
 

@@ -64,8 +64,11 @@ class Template:
             raise UsageError(f"the warm template did not start: {self._answer or 'it died'}")
 
     def stop(self) -> None:
+        # A template that is ready ends its workers and itself when the door closes.
+        self.door.shutdown(socket.SHUT_RDWR)
         self.door.close()
-        self._process.kill()
+        if self._answer != "ready":
+            self._process.kill()
         self._process.wait()
 
 

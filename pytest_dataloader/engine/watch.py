@@ -34,6 +34,15 @@ def _is_alive(pid: int) -> bool:
         return False
 
 
+def _exit_code(pid: int) -> int | None:
+    """Of a dead process that its parent has not yet collected."""
+    try:
+        with open(f"/proc/{pid}/stat") as file:
+            return os.waitstatus_to_exitcode(int(file.read().split()[-1]))
+    except (OSError, ValueError, IndexError):
+        return None
+
+
 def _cpu_seconds(pid: int) -> float:
     try:
         return float(sum(psutil.Process(pid).cpu_times()[:4]))
@@ -123,7 +132,7 @@ class Watch:
         self._cpu = cpu
         for number, slot in slots.items():
             if number != TRAINER and not _is_alive(slot.pid) and slot.phase != Phase.DONE:
-                self._codes.setdefault(number, None)
+                self._codes.setdefault(number, _exit_code(slot.pid))
 
     def _over_memory(self, now: float) -> bool:
         trace = self._trace

@@ -32,7 +32,7 @@ def declare(parser: pytest.Parser) -> None:
 def _ini(config: pytest.Config, key: str) -> object:
     try:
         value = config.getini(key)
-    except TypeError:
+    except (TypeError, pytest.UsageError):
         # pytest 9 wants a string here, but a number or a list in TOML is as good.
         raw = (getattr(config, "_inicfg", None) or config.inicfg)[key]
         value = getattr(raw, "value", raw)

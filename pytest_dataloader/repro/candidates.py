@@ -37,8 +37,8 @@ class Candidate:
 
 
 class Writer:
-    def __init__(self, found: Finding, trace: Trace, reducer: Reducer, name: str) -> None:
-        self._found, self._trace, self._reducer, self._name = found, trace, reducer, name
+    def __init__(self, found: Finding, trace: Trace, reducer: Reducer) -> None:
+        self._found, self._trace, self._reducer = found, trace, reducer
         #: Why some kinds could not be written.
         self.obstacles: list[str] = []
 
@@ -167,6 +167,5 @@ class Writer:
         lines = [f"Expected: {expected}"] if error else []
         if flaky := self._reducer.flaky:
             lines.append("It is flaky: it occurred in {} of {} runs.".format(*flaky))
-        run = f"{f'PYTHONPATH={shlex.quote(path)} ' if path else ''}python {self._name}.py"
-        lines += [f"Run: {run} [--workers N] [--start METHOD]", *contents]
+        lines += [f"Run it with PYTHONPATH={shlex.quote(path)}"] * bool(path) + contents
         return [privacy.clean_text(text.printable(each)) for each in (sentence, "\n".join(lines))]

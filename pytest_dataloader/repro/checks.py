@@ -105,11 +105,13 @@ def _loud(found: Finding, trace: Trace, case: Case) -> Check:
         else ["exited unexpectedly"]
     )
     if found.code.startswith("unpicklable") or found.code == "collate-error":
-        words = re.match(r"[A-Za-z' -]{12,40}", shown.message)
+        words = re.match(r"[A-Za-z -]{12,40}", shown.message)
         signs += [re.escape(words[0])] if words and found.code != "collate-error" else []
         signs += ["collate"] * (found.code == "collate-error")
     elif shown.frames and found.code not in ("traceback-lost", "source-error"):
         signs.append(f"in {re.escape(shown.frames[-1].function)}|exited unexpectedly")
+    if found.code == "unpicklable-callable":  # its wording depends on where it is defined
+        signs = ["Can't (pickle|get)"]
     return Check(run, signs, timeout=bool(case.workers) and not found._reached)
 
 

@@ -121,6 +121,11 @@ def _targets(node: ast.AST) -> Iterator[str]:
                 yield from _targets(child)
 
 
+def _module_of(node: ast.ImportFrom, namespace: Namespace) -> str:
+    relative = "." * node.level + (node.module or "")
+    return importlib.util.resolve_name(relative, namespace.get("__package__"))
+
+
 class Definitions:
     """The top of a script. With `copy` off, the user's modules are imported where they can be."""
 
@@ -191,7 +196,8 @@ class Definitions:
         for each in imported:
             self._follow(each, name, namespace)
         if not statements:
-            raise Unwritable(f"{name}, which no statement of {os.path.basename(file)} defines")
+            self._follow_star(name, namespace)
+            return
         for node in statements if not imported else ():
             if (file, node.lineno) not in self._done:
                 self._done.add((file, node.lineno))
@@ -199,15 +205,21 @@ class Definitions:
         if not imported:
             self.copied.setdefault(os.path.basename(file), []).append(name)
 
+    def _follow_star(self, name: str, namespace: Namespace) -> None:
+        for node in _tree(namespace["__file__"]).body:
+            if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+                home = vars(sys.modules[_module_of(node, namespace)])
+                if name in home and home[name] is namespace[name]:
+                    del self._owners[name]
+                    self.need(home, name)
+                    return
+        raise Unwritable(f"{name} in {os.path.basename(namespace['__file__'])}")
+
     def _follow(self, node: ast.Import | ast.ImportFrom, name: str, namespace: Namespace) -> None:
         for alias in node.names:
             if name != (alias.asname or alias.name.partition(".")[0]):
                 continue
-            module = alias.name
-            if isinstance(node, ast.ImportFrom):
-                module = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), namespace.get("__package__")
-                )
+            module = _module_of(node, namespace) if isinstance(node, ast.ImportFrom) else alias.name
             home = vars(sys.modules[module])
             if self._imports_instead(home):
                 self.add_import(

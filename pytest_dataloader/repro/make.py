@@ -127,7 +127,7 @@ def _objection(candidate: Candidate, found: Finding, host: Host) -> tuple[str | 
 
 def _make(examined: Examined, found: Finding, stem: Path, host: Host) -> _Made:
     reducer = Reducer(examined, found, host)
-    writer = Writer(found, examined.trace, reducer, stem.name)
+    writer = Writer(found, examined.trace, reducer)
     chosen, verified, note = None, False, None
     for candidate in itertools.islice(writer.candidates(), _MOST_CANDIDATES):
         objection, remark = _objection(candidate, found, host)

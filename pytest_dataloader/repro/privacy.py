@@ -99,6 +99,9 @@ def clean_source(source: str, secrets: frozenset[str] = frozenset()) -> str:
         for n in ast.walk(tree)
         if isinstance(n, ast.Constant) and isinstance(n.value, str) and id(n) not in inside
     ]
+    for node in ast.walk(tree):
+        if id(node) in inside and isinstance(node, ast.Constant):
+            secrets |= {each[0].partition("=")[2] for each in _IN_A_QUERY.finditer(str(node.value))}
     expands = False
     for node in sorted(strings, key=lambda each: (each.lineno, each.col_offset), reverse=True):
         value = str(node.value)
@@ -120,11 +123,6 @@ def clean_source(source: str, secrets: frozenset[str] = frozenset()) -> str:
         )
     # What is left is in comments, bytes and f-strings. A short secret may equal a name there.
     for secret in {*_environment(), *secrets}:
-        text = re.sub(
-            rf"(?<=['\"]){re.escape(secret)}(?=['\"])"
-            if secret.isidentifier() and len(secret) < 12
-            else re.escape(secret),
-            REDACTED,
-            text,
-        )
+        is_wordlike = secret.isidentifier() and len(secret) < 12
+        text = re.sub(re.escape(secret) + "(?=['\"&])" * is_wordlike, REDACTED, text)
     return _home().sub("~", _SECRET_TEXT.sub(REDACTED, text))

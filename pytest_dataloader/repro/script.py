@@ -124,7 +124,10 @@ def _loop(draft: Draft, case: Case, check: Check, imports: set[str]) -> list[str
             return [f"return [{kept}]"]
         epoch = [f"epochs.append({kept})"]
     else:
-        epoch = [f"for batch in {batches}:", f"    {_called(step)}(batch)" if step else "    pass"]
+        epoch = [
+            f"for {'batch' if step else '_'} in {batches}:",
+            f"    {_called(step)}(batch)" if step else "    pass",
+        ]
     if before:
         epoch.insert(0, f"{_called(before)}(loader, epoch)")
     if case.epochs > 1 or before:

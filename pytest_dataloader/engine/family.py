@@ -1,0 +1,31 @@
+"""Keeps every descendant of the warden or the warm template within its reach."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+
+import psutil
+
+from ..shm import libc
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+
+
+def _prctl(option: int, value: int) -> None:
+    with contextlib.suppress(OSError):  # only Linux has it
+        libc.call("prctl", option, value, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
