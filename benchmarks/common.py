@@ -32,6 +32,8 @@ def project(test: str) -> Iterator[Path]:
 
 def python(*args: str, folder: Path = ROOT, **variables: str) -> str:
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    # Without compiled files, every process would compile the plugin again.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     done = subprocess.run(
         [sys.executable, *args],
         cwd=folder,

@@ -27,8 +27,8 @@ def run(
     from .engine.supervisor import Host
     from .runner.cell import examine
 
-    job = Job(source, dict(loader_args or {}), before_epoch, step, keep)
-    return [examine(job, cell, chosen, Host()).result for cell in cells_of(chosen)]
+    job, host = Job(source, dict(loader_args or {}), before_epoch, step, keep), Host()
+    return [examine(job, cell, chosen, host).result for cell in cells_of(chosen)]
 
 
 def check(

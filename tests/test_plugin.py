@@ -109,6 +109,11 @@ def test_a_long_cell_shows_progress_on_a_terminal(project):
     assert b"[main: batch " in shown
 
 
+def test_the_header_needs_no_option(project):
+    project.write("def test_it(dl): pass")
+    project.pytest("--collect-only").stdout.fnmatch_lines(["dataloader: torch 2.*, shm backend *"])
+
+
 def test_a_run_without_dl_never_imports_torch(project):
     project.write("import sys\ndef test_it(): assert 'torch' not in sys.modules")
     result = project.pytester.runpytest_subprocess("--dl-shm=1G")

@@ -26,6 +26,8 @@ class Lab(Protocol):
     """Makes extra runs of the loader under test."""
 
     has_before_epoch: bool
+    #: Samples by index that the same test gave with no workers, in its earlier cells.
+    known: dict[str, Prints]
 
     def run(
         self,
@@ -57,6 +59,15 @@ def samples(events: Iterable[Samples]) -> list[Prints]:
 def with_batches(events: Sequence[Samples]) -> list[Prints]:
     """The samples, and then the collated batches, whose fields have other names."""
     return [*samples(events), *(event.batch for event in events if event.batch)]
+
+
+def by_index(trace: Trace, epoch: int) -> dict[str, Prints]:
+    events = fetches(trace, epoch)
+    return {
+        repr(index): sample
+        for event in events
+        for index, sample in zip(event.indices, event.samples, strict=False)
+    }
 
 
 def epochs_of(trace: Trace) -> list[int]:

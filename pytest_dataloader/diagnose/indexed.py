@@ -34,11 +34,15 @@ def check(real: Trace, lab: ev.Lab, caveats: list[str]) -> Iterator[Finding | No
         if real.delivered:
             caveats.append("the sampler's indices are not plain data, so samples were not compared")
         return
+    is_plain = epochs == [0] and not ev.moved(real)
+    if is_plain and ev.by_index(real, 0).items() <= lab.known.items():
+        return
     passes = [
         Pass(e, tuple(_request(real, event) for event in ev.fetches(real, e))) for e in epochs
     ]
     record = replace(_ALL, batches=real.loader.custom_collate and bool(real.attributes))
     reference = lab.run(passes, record, Experiment(real.loader.generators))
+    lab.known.update(ev.by_index(reference, 0))
     differing = [
         ev.differences(ev.samples(ev.fetches(real, e)), ev.samples(ev.fetches(reference, e)))
         for e in epochs

@@ -52,15 +52,6 @@ def finding(trace: Trace, sentence: str, evidence: str, field: str, **facts: Any
     )
 
 
-def _by_index(trace: Trace, epoch: int) -> dict[str, Prints]:
-    events = ev.fetches(trace, epoch)
-    return {
-        repr(index): sample
-        for event in events
-        for index, sample in zip(event.indices, event.samples, strict=False)
-    }
-
-
 class Comparison:
     """One epoch of a map-style dataset, against a replay of it with no workers."""
 
@@ -74,7 +65,7 @@ class Comparison:
         self._moved = bool(ev.moved(real, epoch) or ev.moved(reference, epoch))
 
     def _aligned(self, trace: Trace) -> list[Prints]:
-        known = _by_index(trace, self._epoch)
+        known = ev.by_index(trace, self._epoch)
         return [known.get(repr(index), {}) for index in self._indices]
 
     def _again(

@@ -6,7 +6,10 @@ becomes a caveat of the run.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +25,20 @@ _ITERATOR = getattr(_dataloader, "_BaseDataLoaderIter", None)
 _WRAPPER = getattr(getattr(torch, "_utils", None), "ExceptionWrapper", None)
 _ALLOCATORS = ("_new_using_fd_cpu", "_new_using_filename_cpu")
 _SHARERS = ("_share_fd_cpu_", "_share_filename_cpu_")
+
+
+@functools.cache
+def import_ahead() -> None:
+    """Imports what loading imports at first use, once and not in every fork."""
+    # torch.manual_seed formats the stack, which reads every source file on it.
+    traceback.format_stack()
+    with contextlib.suppress(ImportError), torch.autograd.profiler.record_function("imports"):
+        for name in (
+            "multiprocessing.resource_sharer",
+            "multiprocessing.synchronize",
+            "numpy.random",
+        ):
+            importlib.import_module(name)
 
 
 def can_watch_fetches() -> bool:
@@ -69,6 +86,11 @@ def around_sharing(allocate: Around, share: Around) -> None:
     for named in (False, True):
         _wrap(_STORAGE, _ALLOCATORS[named], functools.partial(allocate, named), static=True)
         _wrap(_STORAGE, _SHARERS[named], functools.partial(share, named))
+
+
+def unobserved() -> Any:
+    """A context in which tensor operations skip subclasses' and modes' Python hooks."""
+    return getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)()
 
 
 def storage_on(descriptor: int, size: int) -> Any:

@@ -67,6 +67,11 @@ def _is_image(value: Any) -> bool:
 
 def tensors_among(fields: Iterable[Edge]) -> tuple[TensorInfo, ...]:
     """The CPU tensors. A storage that several share counts for the first."""
+    with internals.unobserved():
+        return _describe_tensors(list(fields))
+
+
+def _describe_tensors(fields: list[Edge]) -> tuple[TensorInfo, ...]:
     found, seen = [], set()
     for path, value in fields:
         if is_tensor(value):
@@ -129,7 +134,8 @@ def _stride(size: int) -> int:
 def fingerprint(value: Any) -> Print:
     """Equal for equal data in any process. Never changes the value."""
     try:
-        return _fingerprint(value)
+        with internals.unobserved():
+            return _fingerprint(value)
     except Exception:
         return Print(0, "opaque", type(value).__name__)
 

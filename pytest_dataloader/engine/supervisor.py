@@ -14,15 +14,16 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import psutil
 
 from ..model.errors import UsageError
+from ..model.events import Prints
 from ..model.plan import Job, Plan, Script
 from ..model.trace import Trace
-from . import cuda, pickles, trainer, warden, warm
+from . import cuda, internals, pickles, trainer, warden, warm
 from .channel import Channel
 from .memory import Container
 from .output import Relay
@@ -42,6 +43,8 @@ class Host:
     deadline: float | None = None
     progress: Callable[[str], None] | None = None
     relay_output: bool = True
+    #: Kept from one cell of a test to the next, so that a reference run need not be repeated.
+    known: dict[str, Prints] = field(default_factory=dict)
 
 
 class CannotPickle(Exception):
@@ -51,6 +54,7 @@ class CannotPickle(Exception):
 def supervise(job: Job, plan: Plan, host: Host) -> Trace:
     # A script with no main guard would otherwise run its checks again in each worker.
     multiprocessing.spawn._check_not_importing_main()  # type: ignore[attr-defined]
+    internals.import_ahead()
     began, trace = time.monotonic(), Trace(plan)
     temp = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="dl-", dir=temp if len(temp) < _LONGEST_TEMP else "/tmp")

@@ -27,14 +27,7 @@ def main(descriptor: str, path: str, *preload: str) -> None:
     try:
         for name in ("torch", f"{__package__}.crew", *preload):
             importlib.import_module(name)
-        # Torch's worker loop and multiprocessing import these at first use.
-        for name in (
-            "numpy.random",
-            "multiprocessing.synchronize",
-            "multiprocessing.resource_sharer",
-        ):
-            with contextlib.suppress(ImportError):
-                importlib.import_module(name)
+        importlib.import_module(f"{__package__}.internals").import_ahead()
     except Exception as error:
         door.sendall(f"{type(error).__name__}: {error}".encode()[:4000])
         return

@@ -11,6 +11,7 @@ import pytest
 
 from ..engine.supervisor import Host
 from ..model.cell import Cell
+from ..model.events import Prints
 from ..model.plan import Job
 from ..model.result import Result
 from ..report import data
@@ -20,11 +21,14 @@ from . import RUNS, modules, options
 from .collection import deadline_of, outside_timeout
 from .summary import TERMINAL
 
+_KNOWN = pytest.StashKey[tuple[str, dict[int, dict[str, Prints]]]]()
+
 
 class Bench:
     def __init__(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
         self.item, self._config = item, item.config
+        self._calls = 0
         self.settings = options.settings_for(item)
 
     def complete(self, job: Job) -> Job:
@@ -39,6 +43,7 @@ class Bench:
     def run(self, job: Job, cell: Cell, test: str, *, quiet: bool = False) -> Result:
         __tracebackhide__ = True
         with self.host(cell.id, quiet=quiet) as host:
+            host = replace(host, known=self._known(test))
             examined = examine(self.complete(job), cell, self.settings, host)
         examined.result.nodeid = str(self.item.nodeid)
         folder = self._config.stash[options.CHOSEN].outputs.get("repro")
@@ -48,6 +53,13 @@ class Bench:
             with outside_timeout(self.item), self.host("reproducer", quiet=True) as host:
                 reproduce(examined, test, folder, self._config.invocation_params.dir, host)
         return examined.result
+
+    def _known(self, test: str) -> dict[str, Prints]:
+        """For this call of this test. Only the latest test's are kept."""
+        self._calls += 1
+        if self._config.stash.get(_KNOWN, (None,))[0] != test:
+            self._config.stash[_KNOWN] = test, {}
+        return self._config.stash[_KNOWN][1].setdefault(self._calls, {})
 
     def record(self, result: Result, test: str) -> data.Json:
         run = data.run_of(result, test) | {"overrides": options.overrides(self.item)}

@@ -54,6 +54,10 @@ def add_cells(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("_dl_cell", cells, indirect=True)
 
 
+def uses_dl(item: pytest.Item) -> bool:
+    return "_dl_cell" in getattr(item, "fixturenames", ())
+
+
 def note_stray_markers(config: pytest.Config, items: list[pytest.Item]) -> None:
     """A marker on a class or a module is in use if any test in it uses `dl`."""
     if config.stash[CHOSEN].audit:
@@ -61,8 +65,7 @@ def note_stray_markers(config: pytest.Config, items: list[pytest.Item]) -> None:
     marked = {
         item: [node for node, _ in item.iter_markers_with_node("dataloader")] for item in items
     }
-    uses = {item: "_dl_cell" in getattr(item, "fixturenames", ()) for item in items}
-    in_use = {node for item, nodes in marked.items() if uses[item] for node in nodes}
+    in_use = {node for item, nodes in marked.items() if uses_dl(item) for node in nodes}
     # A test chosen by its id may be the only one of its module that was collected.
     partial = any("::" in argument for argument in config.args)
     for item, nodes in marked.items():

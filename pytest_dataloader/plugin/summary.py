@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import pytest
 
+from ..model.settings import Settings
+from .collection import uses_dl
 from .options import CHOSEN
 
 #: The terminal, which stays reachable while a test's output is captured.
@@ -19,11 +22,23 @@ class Summary:
         self._runs: list[dict[str, Any]] = []
         self._audited: set[tuple[str, str]] = set()
         self._written: list[str] = []
+        #: None if pytest prints no header.
+        self._announced: bool | None = None
         if os.isatty(1):
             descriptor = config.stash[TERMINAL] = os.dup(1)
             config.add_cleanup(lambda: os.close(descriptor))
 
-    def pytest_report_header(self) -> str:
+    def pytest_report_header(self, config: pytest.Config) -> list[str]:
+        # Trying the mount takes time, so by default it waits until a test is known to need it.
+        asked = self._chosen.settings != Settings() or self._chosen.audit
+        self._announced = asked or config.pluginmanager.has_plugin("dsession")
+        return [self._header()] if self._announced else []
+
+    def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
+        due = self._announced is False and any(map(uses_dl, items))
+        return [self._header()] if due else []
+
+    def _header(self) -> str:
         from .. import shm
         from ..model.units import show_size
         from ..report.versions import installed

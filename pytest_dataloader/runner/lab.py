@@ -24,6 +24,7 @@ class Lab:
     def __init__(self, job: Job, real: Trace, host: Host) -> None:
         self._job = replace(job, step=None, keep=0)
         self._real, self._host = real, replace(host, relay_output=False)
+        self.known = host.known if len(real.loaders) == 1 else {}
         self.has_before_epoch = job.before_epoch is not None
         settings = real.plan.settings
         took = real.seconds - (real.stalled_for or 0)
