@@ -57,9 +57,13 @@ class Template:
             )
         self._answer: str | None = None
 
-    def wait(self) -> None:
+    def settle(self) -> None:
+        """Returns when it has imported all that it will, or has failed to."""
         if self._answer is None:
             self._answer = self.door.recv(4096).decode(errors="replace")
+
+    def wait(self) -> None:
+        self.settle()
         if self._answer != "ready":
             raise UsageError(f"the warm template did not start: {self._answer or 'it died'}")
 

@@ -51,6 +51,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     collection.note_stray_markers(config, items)
 
 
+def pytest_collection_finish(session: pytest.Session) -> None:
+    collection.await_templates(session)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     collection.refuse_stray_marker(item)
 

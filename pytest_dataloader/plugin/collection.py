@@ -15,6 +15,7 @@ from .options import CHOSEN, settings_for
 
 #: pytest-timeout's settings for the test, and our deadline within them.
 _TIMER = pytest.StashKey[tuple[Any, float]]()
+_TEMPLATES = pytest.StashKey[set[Any]]()
 _STRAY = pytest.StashKey[bool]()
 
 
@@ -24,13 +25,20 @@ def _start_template(config: pytest.Config, settings: Settings) -> None:
         if not (controls_workers or config.option.collectonly):
             from ..engine import warm
 
-            warm.template_for(settings.preload)
+            config.stash.setdefault(_TEMPLATES, set()).add(warm.template_for(settings.preload))
             config.add_cleanup(warm.stop_templates)
 
 
 def start_template_early(config: pytest.Config) -> None:
     """The template then imports torch while the test modules do."""
     _start_template(config, config.stash[CHOSEN].settings)
+
+
+def await_templates(session: pytest.Session) -> None:
+    """Their start is the session's, and must not use up the timeout of the first test."""
+    if any(map(uses_dl, session.items)):
+        for template in session.config.stash.get(_TEMPLATES, ()):
+            template.settle()
 
 
 def add_cells(metafunc: pytest.Metafunc) -> None:
