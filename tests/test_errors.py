@@ -44,6 +44,15 @@ def local_error():
     raise Local("lost on the way")
 
 
+class Forgetful(Exception):
+    def __str__(self):
+        return "over quota"
+
+
+def forgetful():
+    raise Forgetful
+
+
 def bad_init(worker_id):
     raise OSError("no scratch disk")
 
@@ -102,7 +111,9 @@ def test_a_hostile_message_is_bounded(find, fault):
     assert len(text.encode()) < 5000 and "\x1b" not in text
 
 
-@pytest.mark.parametrize(("fault", "seen"), [(local_error, "a hang"), (sys.exit, "exit")])
+@pytest.mark.parametrize(
+    ("fault", "seen"), [(local_error, "a hang"), (sys.exit, "exit"), (forgetful, "quota")]
+)
 def test_an_error_that_never_reaches_the_loop(find, fault, seen):
     found = find("dataset-error", Numbers(at=2, fault=fault), settings={"stall": 300})
     assert found.indices == [2] and seen in found.surfaced_as

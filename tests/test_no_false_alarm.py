@@ -156,6 +156,17 @@ def test_a_random_collate(dl):
     assert dl.check(loader).batches == 24
 
 
+class RarelySkips(IterableDataset):
+    def __iter__(self):
+        start, step = share()
+        return (n for n in range(start, 30, step) if random.random() > 0.015)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_sample_that_is_dropped_by_chance(run, seed):
+    assert run(RarelySkips(), settings={"seed": seed}, batch_size=4).ok
+
+
 class UsesTheModules(Dataset):
     def __len__(self):
         return 32

@@ -45,6 +45,12 @@ def same_noise(self):
     return (n + self.rng.random(2) / 10 for n in itertools.count(start, step))
 
 
+def seeded_in_iter(_):
+    start, step = share()
+    np.random.seed(0)
+    return (n + np.random.rand(2) / 10 for n in range(start, 64, step))
+
+
 def packed_but_unsharded(_):
     return torch.arange(30).split(4 + share()[1])
 
@@ -149,6 +155,10 @@ def test_a_stored_generator(run, find, start, kind):
 def test_a_stored_generator_in_an_endless_stream(find):
     found = find("duplicate-randomness", Made(same_noise), settings={"batches": 20}, batch_size=4)
     assert found.culprits == ["dataset.rng"]
+
+
+def test_a_constant_seed_inside_the_stream(find):
+    assert "numpy.random" in find("duplicate-randomness", Made(seeded_in_iter), batch_size=4).text
 
 
 @pytest.mark.parametrize("source", [range(1, 33), Stream(64)])

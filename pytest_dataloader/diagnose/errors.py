@@ -76,21 +76,31 @@ def raised(trace: Trace, failure: Failure) -> Finding:
     sentence = f"{who} raised {error.type} in {text.process(worker)}"
     if "builtins.StopIteration" in error.bases and not trace.surfaced and trace.finished:
         return _taken_for_the_end(trace, failure, sentence, facts)
-    if not reached and (trace.reraised or worker < 0) and not trace.crashed:
+    passed_on = (trace.reraised or worker < 0) and not trace.crashed
+    if not reached and passed_on and not _torch_garbled_it(trace):
         return _lost(trace, failure, sentence, facts)
-    hidden = None
-    if not reached:
-        unsent = any(each.phase in (Phase.SEND, Phase.RECEIVE) for each in trace.failures)
-        why = (
-            "its class cannot be pickled; define that at module level"
-            if unsent
-            else "torch passes on only subclasses of Exception; raise one of those"
-        )
-        hidden = f"The training loop does not see this error, because {why}. It sees: "
-        hidden += text.surfaced(trace)
+    hidden = None if reached else _why_unseen(trace)
     evidence = text.traceback(error)
     return text.finding(
         code, trace, sentence, evidence, failure.odd, hidden, _cure(failure), **facts
+    )
+
+
+def _torch_garbled_it(trace: Trace) -> bool:
+    """Whether the loop caught just what torch made of a worker's error."""
+    chain = trace.surfaced.error.chain() if trace.surfaced else ()
+    frames = [frame for error in chain for frame in error.frames]
+    return any(each.function == "reraise" and origin_of(each.file) == "torch" for each in frames)
+
+
+def _why_unseen(trace: Trace) -> str:
+    why = "torch passes on only subclasses of Exception; raise one of those"
+    if _torch_garbled_it(trace):
+        why = "torch builds its class again from one string, and this class loses that"
+    elif any(each.phase in (Phase.SEND, Phase.RECEIVE) for each in trace.failures):
+        why = "its class cannot be pickled; define that at module level"
+    return (
+        f"The training loop does not see this error, because {why}. It sees: {text.surfaced(trace)}"
     )
 
 

@@ -56,8 +56,11 @@ class Recorder:
                 if id(generator) not in self._perturbed:
                     self._perturbed.add(id(generator))
                     generators.move_on(generator)
-        states = generators.digests(generators.global_ones() | self._stored)
-        self._probe.emit(Generators(place, states))
+        known = generators.global_ones() | self._stored
+        for path in self._probe.plan.experiment.disturb:
+            if place.fetch <= 1 and path in known:
+                generators.move_on(known[path])
+        self._probe.emit(Generators(place, generators.digests(known)))
 
     def begin(self, batch: Batch) -> None:
         self._batch = batch

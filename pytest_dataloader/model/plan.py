@@ -71,6 +71,8 @@ class Experiment:
     generators: Mapping[str, bytes] = field(default_factory=dict)
     #: Moves every stored generator on.
     perturb: bool = False
+    #: Moves these generators on before the first fetch, and again after it, past any reseeding.
+    disturb: tuple[str, ...] = ()
     #: Gives all workers' global generators one seed.
     pin_globals: bool = False
     #: Loads in the trainer, but as the last of this many workers.

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..model.events import Prints
-from .evidence import digest
+from ...model.events import Prints
+from ..evidence import digest
 
 Key = tuple[int | None, ...]
 #: Two noisy copies of a sample are at most this far apart, against two different samples.
