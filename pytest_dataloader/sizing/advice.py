@@ -31,7 +31,7 @@ def snippets(sizing: Sizing) -> dict[str, str]:
         "compose": f"shm_size: {shm}mb",
         "kubernetes": f"{volumes}containers:\n  - name: trainer\n"
         + textwrap.indent(container, "    "),
-        "polyaxon": "plugins:\n  shm: false  # its own volume has no size\nrun:\n  kind: job\n"
+        "polyaxon": "plugins:\n  shm: false  # this plugin takes no size\nrun:\n  kind: job\n"
         + textwrap.indent(f"{volumes}container:\n{textwrap.indent(container, '  ')}", "  "),
     }
 
