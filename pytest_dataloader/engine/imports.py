@@ -1,4 +1,4 @@
-"""Lets a new interpreter import the modules that the test run loaded by path."""
+"""Lets a new interpreter import the same modules as the test run."""
 
 from __future__ import annotations
 
@@ -8,6 +8,12 @@ import importlib.util
 import sys
 from collections.abc import Mapping
 from typing import Any
+
+
+def python_command(code: str, *args: str) -> list[str]:
+    """Plain `python -c` would look in the working folder first, and may find another copy there."""
+    path = [str(folder) for folder in sys.path]
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {path!a}; {code}", *args]
 
 
 class _ByFile(importlib.abc.MetaPathFinder):

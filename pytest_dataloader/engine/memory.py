@@ -19,6 +19,7 @@ from ..model.events import Holding
 from ..model.trace import MemoryTotal
 from .channel import TRAINER, Channel
 from .graph import ATOMS, attributes, is_a, is_array, is_tensor, type_name, walk
+from .imports import python_command
 
 #: A container's size is worked out from this many of its items.
 _SAMPLED = 16
@@ -56,9 +57,8 @@ def read(pid: int) -> Reading:
 @functools.cache
 def runtime_heap() -> int:
     """The heap of an interpreter that has imported torch and nothing else."""
-    code = "import torch; print(flush=True); input()"
+    command = python_command("import torch; print(flush=True); input()")
     pipe = subprocess.PIPE
-    command = [sys.executable, "-c", code]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as child:
         assert child.stdout
         child.stdout.readline()

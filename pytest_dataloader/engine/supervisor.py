@@ -25,6 +25,7 @@ from ..model.plan import Job, Plan, Script
 from ..model.trace import Trace
 from . import cuda, internals, pickles, trainer, warden, warm
 from .channel import Channel
+from .imports import python_command
 from .memory import Container
 from .output import Relay
 from .probe import Ticket
@@ -165,7 +166,7 @@ def _fresh_entry(job: Job, brief: trainer.Brief) -> Callable[[], NoReturn]:
     def enter() -> NoReturn:
         if brief.door is not None:
             os.set_inheritable(brief.door, True)
-        code = f"import sys, {trainer.__name__} as trainer; trainer.run_fresh(sys.argv[1])"
-        os.execv(sys.executable, [sys.executable, "-c", code, path])
+        code = f"import {trainer.__name__} as trainer; trainer.run_fresh(sys.argv[1])"
+        os.execv(sys.executable, python_command(code, path))
 
     return enter

@@ -21,9 +21,8 @@ from . import family
 from .warm import NUMBER, Order
 
 
-def main(descriptor: str, path: str, *preload: str) -> None:
+def main(descriptor: str, *preload: str) -> None:
     door = socket.socket(fileno=int(descriptor))
-    sys.path[:] = path.split(os.pathsep)
     try:
         for name in ("torch", f"{__package__}.crew", *preload):
             importlib.import_module(name)

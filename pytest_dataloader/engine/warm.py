@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..model.errors import UsageError
+from .imports import python_command
 
 NUMBER = struct.Struct("<q")
 
@@ -44,11 +45,10 @@ class Template:
 
     def __init__(self, preload: Sequence[str]) -> None:
         self.door, inside = socket.socketpair()
-        code = "import sys, pytest_dataloader.engine.template as t; t.main(*sys.argv[1:])"
+        code = "import pytest_dataloader.engine.template as t; t.main(*sys.argv[1:])"
         with inside:
-            arguments = [str(inside.fileno()), os.pathsep.join(sys.path), *preload]
             self._process = subprocess.Popen(
-                [sys.executable, "-c", code, *arguments],
+                python_command(code, str(inside.fileno()), *preload),
                 pass_fds=[inside.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
