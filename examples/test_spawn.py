@@ -36,7 +36,7 @@ def path(tmp_path):
 
 
 def test_open_handle(dl, path):
-    with dl.finds("unpicklable-state", match="dataset.file", only="spawn"):
+    with dl.finds("unpicklable-state", match="dataset.file", only="spawn,forkserver"):
         dl.check(lambda: Letters(path))
     dl.check(LazyLetters(path))
 
@@ -49,6 +49,6 @@ def test_nested_collate(dl):
     def nested(rows):
         return list(rows)
 
-    with dl.finds("unpicklable-callable", match="collate_fn", only="spawn"):
+    with dl.finds("unpicklable-callable", match="collate_fn", only="spawn,forkserver"):
         dl.check(range(8), batch_size=2, collate_fn=nested)
     dl.check(range(8), batch_size=2, collate_fn=as_list)

@@ -115,8 +115,9 @@ def test_a_hostile_message_is_bounded(find, fault):
     ("fault", "seen"), [(local_error, "a hang"), (sys.exit, "exit"), (forgetful, "quota")]
 )
 def test_an_error_that_never_reaches_the_loop(find, fault, seen):
-    found = find("dataset-error", Numbers(at=2, fault=fault), settings={"stall": 300})
-    assert found.indices == [2] and seen in found.surfaced_as
+    # A worker's first sample: if it exits later, the loop may trip on a batch that it sent before.
+    found = find("dataset-error", Numbers(at=1, fault=fault), settings={"stall": 300})
+    assert found.indices == [1] and seen in found.surfaced_as
 
 
 @EVERY_START
@@ -171,7 +172,7 @@ def test_an_object_that_fails_to_unpickle(find):
 
 def test_a_graph_too_deep_to_pickle(find):
     dataset, chain = Numbers(), None
-    for _ in range(20_000):
+    for _ in range(300_000):
         chain = [chain]
     dataset.chain = chain
     assert "RecursionError" in find("unpicklable-state", dataset, "spawn").text

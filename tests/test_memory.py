@@ -50,12 +50,12 @@ def test_the_total_counts_shared_and_pinned_batches_but_not_the_tests_baggage(ru
     bare = peak(Blocks(8))
     baggage = np.ones(400 * MIB, dtype=np.uint8)
     assert abs(peak(Blocks(8)) - bare) < baggage.nbytes / 8
-    large = peak(Blocks(20 * MIB))
-    assert 100 * MIB < large - bare < 220 * MIB
-    assert peak(Blocks(20 * MIB), pin_memory=True) - large > 50 * MIB
-    found = find(
-        "memory-limit", Blocks(20 * MIB), settings={"memory": bare + 60 * MIB, "shm": "1G"}
-    )
+    # glibc returns a freed block of over 32 MiB at once; smaller ones may pile up in its heap.
+    blocks = Blocks(40 * MIB, 12)
+    large = peak(blocks)
+    assert 180 * MIB < large - bare < 320 * MIB
+    assert peak(blocks, pin_memory=True) - large > 50 * MIB
+    found = find("memory-limit", blocks, settings={"memory": bare + 60 * MIB, "shm": "1G"})
     assert "a larger /dev/shm does not help" in found.text
 
 

@@ -1,10 +1,9 @@
-import sys
-
 """The plugin as users meet it, in a pytest process of its own."""
 
 import os
 import pty
 import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -199,10 +198,9 @@ def test_a_bad_marker_or_source_fails_only_its_own_test(project):
     assert "pytest_dataloader/" not in result.stdout.str()
 
 
-def test_a_copy_in_the_working_folder_is_not_imported(project, monkeypatch):
+def test_a_copy_in_the_working_folder_is_not_imported(project):
     project.write("raise SystemExit('the wrong copy')", "pytest_dataloader/__init__.py")
     project.write("def test_it(dl): dl.check([1, 2, 3])", "suite/test_it.py")
-    monkeypatch.setenv("PYTHONPATH", "")
     command = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
     options = "suite", "--dl-start=spawn", "--dl-spawn=warm"
-    project.pytester.run(sys.executable, "-c", command, *options).assert_outcomes(passed=1)
+    assert subprocess.run([sys.executable, "-c", command, *options], check=False).returncode == 0
