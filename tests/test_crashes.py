@@ -4,6 +4,7 @@ import mmap
 import os
 
 import loaders
+import numpy as np
 import pytest
 from loaders import Numbers
 from torch.utils.data import Dataset
@@ -61,6 +62,13 @@ def test_a_crash_in_getitems_is_narrowed(find):
 def test_a_bus_error_with_room_left_is_not_shared_memory(find, tmp_path, backend):
     settings = {"shm": "16M", "shm_backend": backend}
     assert "SIGBUS" in find("worker-crash", Truncated(tmp_path / "file"), settings=settings).text
+
+
+@pytest.mark.parametrize("start", ["main", "spawn"])
+def test_data_that_crashes_whoever_reads_it_spares_the_test_process(find, tmp_path, start):
+    rows = np.memmap(tmp_path / "rows", dtype="uint8", mode="w+", shape=(4, mmap.PAGESIZE))
+    os.truncate(tmp_path / "rows", mmap.PAGESIZE)
+    assert "SIGBUS" in find("worker-crash", rows, start).text
 
 
 def test_a_hang_shows_where(find):

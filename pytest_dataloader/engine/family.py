@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
+import sys
+import warnings
 
 import psutil
 
@@ -29,3 +32,13 @@ def kill_descendants() -> None:
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def fork() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    with warnings.catch_warnings():
+        # Python warns of a fork beside threads, and every xdist worker has one.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()

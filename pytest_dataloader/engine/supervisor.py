@@ -5,14 +5,11 @@ from __future__ import annotations
 import contextlib
 import multiprocessing.spawn
 import os
-import pickle
 import select
 import shutil
 import socket
-import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
@@ -23,9 +20,8 @@ from ..model.errors import UsageError
 from ..model.events import Prints
 from ..model.plan import Job, Plan, Script
 from ..model.trace import Trace
-from . import cuda, internals, pickles, trainer, warden, warm
+from . import cuda, family, fresh, internals, trainer, warden, warm
 from .channel import Channel
-from .imports import python_command
 from .memory import Container
 from .output import Relay
 from .probe import Ticket
@@ -48,10 +44,6 @@ class Host:
     known: dict[str, Prints] = field(default_factory=dict)
 
 
-class CannotPickle(Exception):
-    """The job cannot be sent to a fresh trainer."""
-
-
 def supervise(job: Job, plan: Plan, host: Host) -> Trace:
     # A script with no main guard would otherwise run its checks again in each worker.
     multiprocessing.spawn._check_not_importing_main()  # type: ignore[attr-defined]
@@ -67,11 +59,11 @@ def supervise(job: Job, plan: Plan, host: Host) -> Trace:
             for name in (("stdout", "stderr") if host.relay_output else ())
         ]
         brief = _brief(job, plan, folder)
-        entry = _fresh_entry(job, brief) if plan.fresh else _forked_entry(job, brief)
+        entry = fresh.entry(job, brief, host.deadline) if plan.fresh else _forked_entry(job, brief)
         line, theirs = socket.socketpair()
         stack.enter_context(line)
         with theirs:
-            pid = _fork()
+            pid = family.fork()
             if pid == 0:
                 line.close()
                 warden.run(channel, plan, theirs, entry)
@@ -92,16 +84,6 @@ def supervise(job: Job, plan: Plan, host: Host) -> Trace:
             relay.pass_on()
     trace.seconds = time.monotonic() - began
     return trace
-
-
-def _fork() -> int:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    with warnings.catch_warnings():
-        # Python warns of a fork beside threads, and every xdist worker has one.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
 
 
 def _dismiss(pid: int, line: socket.socket, channel: Channel, plan: Plan) -> None:
@@ -144,29 +126,5 @@ def _forked_entry(job: Job, brief: trainer.Brief) -> Callable[[], NoReturn]:
     def enter() -> NoReturn:
         container = _with_relative(brief.container, os.getppid())
         trainer.run_forked(job, replace(brief, container=container))
-
-    return enter
-
-
-def _fresh_entry(job: Job, brief: trainer.Brief) -> Callable[[], NoReturn]:
-    try:
-        data = pickles.dumps(replace(job, prepare=None))
-    except Exception as error:
-        raise CannotPickle(f"{type(error).__name__}: {error}") from None
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    preparation = multiprocessing.spawn.get_preparation_data("trainer")
-    # That call fixes the test process's start method, which is not ours to fix.
-    multiprocessing.set_start_method(chosen, force=True)
-    for key in ("authkey", "start_method"):
-        preparation.pop(key, None)
-    path = os.path.join(brief.ticket.folder, "job")
-    with open(path, "wb") as file:
-        pickle.dump((brief, preparation, data), file)
-
-    def enter() -> NoReturn:
-        if brief.door is not None:
-            os.set_inheritable(brief.door, True)
-        code = f"import {trainer.__name__} as trainer; trainer.run_fresh(sys.argv[1])"
-        os.execv(sys.executable, python_command(code, path))
 
     return enter

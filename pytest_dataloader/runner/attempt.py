@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from ..diagnose import loud, text
 from ..engine import sources
-from ..engine.supervisor import CannotPickle, Host, supervise
+from ..engine.fresh import CannotPickle
+from ..engine.supervisor import Host, supervise
 from ..model.errors import UsageError
 from ..model.events import Phase
 from ..model.plan import Job, Plan, Script
