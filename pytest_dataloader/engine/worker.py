@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import sys
 from collections.abc import Callable
@@ -24,6 +25,8 @@ def join_run(ticket: probe.Ticket) -> None:
 
 def boot(ticket: probe.Ticket) -> None:
     """Runs first in a spawned worker, before the main module or the dataset is loaded."""
+    # So far there are only modules, which the collector would walk several times at exit.
+    gc.freeze()
     join_run(ticket)
     if ticket.in_script:
         _stop_unguarded_script()
