@@ -54,7 +54,8 @@ def _tensors(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def _marked(tensor: Any) -> bool:
-    return _MARK in vars(tensor)
+    # Old releases of torch do not show indexing to a mode, so a slice has no mark of its own.
+    return _MARK in vars(tensor) or _MARK in vars(internals.base_of(tensor))
 
 
 def _with_mark(rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:

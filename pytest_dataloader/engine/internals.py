@@ -93,6 +93,13 @@ def unobserved() -> Any:
     return getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)()
 
 
+def base_of(tensor: Any) -> Any:
+    """The tensor that this one is a view of, or else itself."""
+    with unobserved():
+        base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
+
+
 def storage_on(descriptor: int, size: int) -> Any:
     return _STORAGE._new_shared_fd_cpu(descriptor, size)
 

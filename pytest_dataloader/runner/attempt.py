@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import time
 from dataclasses import replace
 
 from ..diagnose import loud, text
-from ..engine import sources
+from ..engine import internals, sources
 from ..engine.fresh import CannotPickle
 from ..engine.supervisor import Host, supervise
 from ..model.errors import UsageError
@@ -38,6 +39,9 @@ def attempt(job: Job, plan: Plan, host: Host) -> tuple[Trace, Finding | None]:
             trace, found = fresh, _diagnose(fresh)
         elif not sources.is_function(job.source):
             doubt = _FORK_MAY_BE_THE_CAUSE
+    if found and found.code == "worker-crash" and _room_cures_bus_error(job, trace, host):
+        trace.shm_at_exit = plan.shm_limit
+        found, doubt = _diagnose(trace), None
     limit = plan.settings.open_files
     if found and found.code == "open-files-exhausted" and limit and trace.inherited_files:
         # The descriptors of the test process and the plugin must not tip it over.
@@ -67,6 +71,19 @@ def _fork_is_suspect(job: Job, trace: Trace, found: Finding) -> bool:
         return False
     built_there = sources.is_function(job.source) or isinstance(job.source, Script)
     return found.code == "hang" or (found.code == "worker-crash" and not built_there)
+
+
+def _room_cures_bus_error(job: Job, trace: Trace, host: Host) -> bool:
+    """Without the allocation hooks, a worker's death frees its pages before they can be counted."""
+    plan = trace.plan
+    if internals.can_watch_sharing() or not plan.shm_limit or not _had_bus_error(trace):
+        return False
+    unlimited = replace(plan, settings=replace(plan.settings, shm=None))
+    return not _had_bus_error(supervise(job, unlimited, replace(host, relay_output=False)))
+
+
+def _had_bus_error(trace: Trace) -> bool:
+    return any(state.code == -signal.SIGBUS for state in trace.crashed)
 
 
 def _fresh(job: Job, plan: Plan, host: Host) -> Trace | None:
