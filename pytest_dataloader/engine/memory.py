@@ -23,6 +23,8 @@ from .imports import python_command
 
 #: A container's size is worked out from this many of its items.
 _SAMPLED = 16
+#: A run's memory is counted at most this often, until the shares move by fewer bytes than this.
+_COUNTS, _SETTLED = 5, 4 * 2**20
 _CONTAINERS = (list, tuple, dict, set, collections.deque)
 
 
@@ -85,8 +87,20 @@ class Container:
         return cls((os.getpid(),), correction, forked_workers)
 
     def total(self, channel: Channel, inherited: int, shared: int, pinned: int) -> MemoryTotal:
-        outside = sum(read(pid).heap_share for pid in self.relatives)
-        parts = {-1: outside + self.correction + inherited}
+        # A fork or an exit during the count shifts every share, and pages then count twice.
+        outside = self._outside()
+        for _ in range(_COUNTS):
+            parts = self._parts(channel, outside + self.correction + inherited)
+            before, outside = outside, self._outside()
+            if abs(outside - before) < _SETTLED:
+                break
+        return MemoryTotal(parts, shared, pinned)
+
+    def _outside(self) -> int:
+        return sum(read(pid).heap_share for pid in self.relatives)
+
+    def _parts(self, channel: Channel, base: int) -> dict[int, int]:
+        parts = {-1: base}
         for number, slot in channel.active().items():
             reading = read(slot.pid)
             if number == TRAINER:
@@ -97,7 +111,7 @@ class Container:
                 parts[-1] += reading.heap_share - reading.heap_private
             else:
                 parts[slot.worker] = reading.heap
-        return MemoryTotal(parts, shared, pinned)
+        return parts
 
 
 def _measure(value: Any, depth: int = 0) -> tuple[float, float]:
