@@ -41,6 +41,10 @@ def has_gpu() -> bool:
         return bool(torch.cuda.device_count())
 
 
+def is_initialised() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
 def _is_cuda(device: Any) -> bool:
     if isinstance(device, str):
         return device.startswith("cuda")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
 import warnings
 
 import psutil
 
 from ..shm import libc
+from .output import flush_streams
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
@@ -35,9 +35,7 @@ def kill_descendants() -> None:
 
 
 def fork() -> int:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+    flush_streams()
     with warnings.catch_warnings():
         # Python warns of a fork beside threads, and every xdist worker has one.
         warnings.simplefilter("ignore", DeprecationWarning)

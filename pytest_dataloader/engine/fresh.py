@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from ..model.plan import Job
-from . import family, pickles, trainer
+from . import cuda, family, pickles, trainer
 from .imports import python_command
 
 
@@ -49,7 +49,7 @@ def entry(job: Job, brief: trainer.Brief, deadline: float | None) -> Callable[[]
     if deadline:
         seconds = min(seconds, (deadline - time.monotonic()) / 2)
     # A fork cannot read CUDA tensors.
-    if not (write() if sys.modules["torch"].cuda.is_initialized() else _in_a_fork(write, seconds)):
+    if not (write() if cuda.is_initialised() else _in_a_fork(write, seconds)):
         raise CannotPickle
     return enter
 

@@ -1,8 +1,9 @@
-"""Passes what a run's processes print on to the test's own streams. Runs in the supervisor."""
+"""Passes what a run's processes print on to the test's own streams."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import os
 import sys
 
@@ -27,4 +28,10 @@ class Relay:
             stream = getattr(sys, self._name)
             encoding = getattr(stream, "encoding", None) or "utf-8"
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            stream.flush()
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
             stream.flush()

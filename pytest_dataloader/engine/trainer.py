@@ -8,7 +8,6 @@ import multiprocessing.spawn
 import os
 import pickle
 import signal
-import sys
 import traceback
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -21,6 +20,7 @@ from . import crew, descriptors, generators, internals, isolation, probe, script
 from .imports import make_importable
 from .loop import CallbackFailed, Loop
 from .memory import Container
+from .output import flush_streams
 from .pacing import Pacer
 from .worker import join_run
 
@@ -140,7 +140,5 @@ class _Trainer:
 
     def _leave(self) -> NoReturn:
         self._probe.slot.enter(Phase.DONE)
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush_streams()
         os._exit(0)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import signal
-import sys
 import time
 from dataclasses import replace
 
 from ..diagnose import loud, text
-from ..engine import internals, sources
+from ..engine import cuda, internals, sources
 from ..engine.fresh import CannotPickle
 from ..engine.supervisor import Host, supervise
 from ..model.errors import UsageError
@@ -27,10 +26,10 @@ _FRESH_START = 10.0
 
 def attempt(job: Job, plan: Plan, host: Host) -> tuple[Trace, Finding | None]:
     trace = None
-    if _cuda_is_initialised():
+    if cuda.is_initialised():
         trace = _fresh(job, plan, host)
     trace = trace or supervise(job, plan, host)
-    if _cuda_is_initialised() and not trace.plan.fresh:
+    if cuda.is_initialised() and not trace.plan.fresh:
         trace.caveats.append("the source cannot leave the test process, so CUDA was simulated")
     found, doubt = _diagnose(trace), None
     if found and _fork_is_suspect(job, trace, found):
@@ -60,10 +59,6 @@ def _diagnose(trace: Trace) -> Finding | None:
     if trace.refusal:
         raise UsageError(trace.refusal)
     return loud.diagnose(trace)
-
-
-def _cuda_is_initialised() -> bool:
-    return bool(sys.modules["torch"].cuda.is_initialized())
 
 
 def _fork_is_suspect(job: Job, trace: Trace, found: Finding) -> bool:
