@@ -34,6 +34,7 @@ def failure(phase, fetch=0, worker=0, message="", **facts):
     [
         ({"crashed": [BUS_ERROR]}, "worker-crash"),
         ({"crashed": [BUS_ERROR], "shm_at_exit": LIMIT}, "shm-exhausted"),
+        ({"crashed": [BUS_ERROR], "cured_by_room": True}, "shm-exhausted"),
         ({"crashed": [BUS_ERROR], "shm_full": [ShmFull(LIMIT, 1, "full")]}, "shm-exhausted"),
         (
             {"failures": [failure(Phase.SEND, message="unable to allocate shared memory(shm)")]},

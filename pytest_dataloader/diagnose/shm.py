@@ -28,7 +28,7 @@ def _system_message(trace: Trace, failures: list[Failure]) -> str | None:
         if text.says(failure.error, _NO_ROOM) or (no_space and _is_full(trace, failure.shm_used)):
             return text.headline(failure.error)
     bus_errors = [state for state in trace.crashed if state.code == -signal.SIGBUS]
-    if bus_errors and (trace.shm_full or _is_full(trace, trace.shm_at_exit)):
+    if bus_errors and (trace.shm_full or trace.cured_by_room or _is_full(trace, trace.shm_at_exit)):
         return f"Bus error: {text.process(bus_errors[0].worker)} died with SIGBUS"
     if trace.shm_full:
         return trace.shm_full[0].message

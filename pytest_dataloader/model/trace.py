@@ -74,6 +74,8 @@ class Trace:
     shm_measured: int = 0
     shm_base: int = 0
     shm_at_exit: int | None = None
+    #: A bus error went away when the run was repeated with no limit.
+    cured_by_room: bool = False
     dataset_tensors: tuple[ev.TensorInfo, ...] = ()
     timeline: list[tuple[float, int]] = field(default_factory=list)
 

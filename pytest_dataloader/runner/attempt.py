@@ -39,7 +39,7 @@ def attempt(job: Job, plan: Plan, host: Host) -> tuple[Trace, Finding | None]:
         elif not sources.is_function(job.source):
             doubt = _FORK_MAY_BE_THE_CAUSE
     if found and found.code == "worker-crash" and _room_cures_bus_error(job, trace, host):
-        trace.shm_at_exit = plan.shm_limit
+        trace.cured_by_room = True
         found, doubt = _diagnose(trace), None
     limit = plan.settings.open_files
     if found and found.code == "open-files-exhausted" and limit and trace.inherited_files:
