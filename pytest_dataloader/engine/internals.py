@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -30,8 +29,6 @@ _SHARERS = ("_share_fd_cpu_", "_share_filename_cpu_")
 @functools.cache
 def import_ahead() -> None:
     """Imports what loading imports at first use, once and not in every fork."""
-    # torch.manual_seed formats the stack, which reads every source file on it.
-    traceback.format_stack()
     with contextlib.suppress(ImportError), torch.autograd.profiler.record_function("imports"):
         for name in (
             "multiprocessing.resource_sharer",

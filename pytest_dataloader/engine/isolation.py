@@ -11,6 +11,7 @@ import multiprocessing.resource_tracker
 import multiprocessing.synchronize as locks
 import multiprocessing.util
 import os
+import re
 import resource
 import signal
 import sys
@@ -26,11 +27,12 @@ from . import descriptors
 from .graph import is_tensor, walk
 
 #: torch's advice about conditions that a cell sets on purpose.
-_OUR_DOING = (
-    "This DataLoader will create",
-    r".*pin_memory",
-    r".*use of fork\(\) may lead to deadlocks",
-    "Got pickle error when attempting to start a worker",
+_OUR_DOING = re.compile(
+    "This DataLoader will create"
+    "|.*pin_memory"
+    r"|.*use of fork\(\) may lead to deadlocks"
+    "|Got pickle error when attempting to start a worker",
+    re.IGNORECASE,
 )
 
 
@@ -64,9 +66,9 @@ def shed_test_process() -> None:
 def settle_warnings() -> None:
     """`-W error` is for the test. In training a warning is printed and loading goes on."""
     filters: Any = warnings.filters
-    filters[:] = [rule for rule in filters if rule[0] != "error"]
-    for message in _OUR_DOING:
-        warnings.filterwarnings("ignore", message)
+    kept = [rule for rule in filters if rule[0] != "error"]
+    warnings.resetwarnings()
+    filters += [("ignore", _OUR_DOING, Warning, None, 0), *kept]
 
     def show(message: Any, category: Any, filename: str, lineno: int, *_: Any) -> None:
         sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))

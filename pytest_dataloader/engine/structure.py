@@ -142,13 +142,17 @@ def fingerprint(value: Any) -> Print:
 
 def _fingerprint(value: Any) -> Print:
     if is_tensor(value):
-        tensor = value.as_subclass(torch.Tensor).detach()
+        # Each kind of operation costs a new process page faults, so none is done without need.
+        is_plain = type(value) is torch.Tensor and not value.requires_grad
+        tensor = value if is_plain else value.as_subclass(torch.Tensor).detach()
         if tensor.is_nested:
             tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
         elif tensor.layout != torch.strided:
             tensor = tensor.to_sparse().coalesce().values()
-        flat = tensor.reshape(-1)
-        return _of_numbers(tuple(tensor.shape), tensor.dtype, flat[:: _stride(len(flat))].tolist())
+        flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
+        if (stride := _stride(flat.numel())) > 1:
+            flat = flat[::stride]
+        return _of_numbers(tuple(tensor.shape), tensor.dtype, flat.tolist())
     if is_array(value) and not is_a(value, (str, bytes)):
         values = value.reshape(-1)[:: _stride(value.size)].tolist()
         if value.dtype.kind == "O":

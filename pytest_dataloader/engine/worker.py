@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import multiprocessing
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -47,11 +48,29 @@ def _stop_unguarded_script() -> None:
     torch.utils.data.DataLoader.__iter__ = iterate
 
 
+def _seed_without_stack() -> None:
+    """torch's loop begins with `manual_seed`, which formats the stack for each kind of device.
+
+    A fork's stack holds all of pytest's frames, and formatting reads each one's source file.
+    """
+    real_seed, real_format = torch.manual_seed, traceback.format_stack
+
+    def once(seed: int) -> Any:
+        torch.manual_seed, traceback.format_stack = real_seed, lambda *_, **__: []
+        try:
+            return real_seed(seed)
+        finally:
+            traceback.format_stack = real_format
+
+    torch.manual_seed = once
+
+
 def run(ticket: probe.Ticket, loop: Callable[[], None]) -> None:
     if ticket.plan.cell.start == "fork":
         join_run(ticket)
     this = probe.current()
     this.slot.enter(Phase.INIT)
+    _seed_without_stack()
     try:
         loop()
     except SystemExit:

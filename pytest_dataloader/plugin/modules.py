@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 from types import ModuleType
@@ -25,15 +26,22 @@ def _conftests(config: pytest.Config) -> dict[str, ModuleType]:
     }
 
 
-def loaded_by_path(item: pytest.Item) -> dict[str, str]:
-    """The files of test modules and conftests, which a spawned worker may not find by name."""
-    modules = {
+@functools.lru_cache(maxsize=1)
+def _imported_by_pytest(*state: object) -> dict[str, ModuleType]:
+    """Kept until `state` changes: after a fork, a look at every module costs a page fault each."""
+    return {
         name: module
         for name, module in list(sys.modules.items())
         if type(module) is ModuleType
         and type(vars(module).get("__loader__")).__name__ == "AssertionRewritingHook"
     }
-    modules |= _conftests(item.config)
+
+
+def loaded_by_path(item: pytest.Item) -> dict[str, str]:
+    """The files of test modules and conftests, which a spawned worker may not find by name."""
+    # An import puts its module last, even one that was removed and is imported again.
+    newest = id(next(reversed(sys.modules.values())))
+    modules = _imported_by_pytest(len(sys.modules), newest) | _conftests(item.config)
     if own := getattr(item, "module", None):
         modules[own.__name__] = own
     files = {name: str(module.__file__) for name, module in modules.items()}
