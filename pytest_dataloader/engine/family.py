@@ -13,6 +13,7 @@ from ..shm import libc
 from .output import flush_streams
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_leaving: list[int] = []
 
 
 def _prctl(option: int, value: int) -> None:
@@ -32,6 +33,17 @@ def kill_descendants() -> None:
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def collect_later(pid: int) -> None:
+    """For a child that has done its work, and whose exit nothing needs to wait for."""
+    _leaving.append(pid)
+
+
+def collect() -> None:
+    while _leaving:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(_leaving.pop(), 0)
 
 
 def fork() -> int:

@@ -89,8 +89,14 @@ def supervise(job: Job, plan: Plan, host: Host) -> Trace:
 def _dismiss(pid: int, line: socket.socket, channel: Channel, plan: Plan) -> None:
     with contextlib.suppress(OSError):
         line.send(b"x")
-    with contextlib.suppress(ChildProcessError):
-        os.waitpid(pid, 0)
+        while line.recv(16):
+            pass
+    family.collect()
+    family.collect_later(pid)
+    # The warden holds nothing now, but freeing its copy of this process takes a while. That goes
+    # on beside the next run, unless it would be the only child that a run leaves to its caller.
+    if not warm.has_template():
+        family.collect()
     # Warm workers are the template's children. It ends them when their trainer is gone.
     deadline = time.monotonic() + 5
     while plan.warm and any(map(psutil.pid_exists, channel.pids())) and time.monotonic() < deadline:
@@ -105,6 +111,7 @@ def _brief(job: Job, plan: Plan, folder: str) -> trainer.Brief:
         door = template.door.fileno()
     container = Container(forked_workers=plan.cell.start == "fork")
     if plan.memory_limit and not plan.fresh:
+        family.collect()  # the last run's warden has a share of this process's pages
         container = Container.around_this_process(container.forked_workers)
     ticket = Ticket(
         folder,

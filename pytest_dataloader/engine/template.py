@@ -17,7 +17,7 @@ import sys
 from typing import NoReturn
 
 from ..shm import tmpfs
-from . import family
+from . import family, pages
 from .warm import NUMBER, Order
 
 
@@ -31,6 +31,7 @@ def main(descriptor: str, *preload: str) -> None:
         door.sendall(f"{type(error).__name__}: {error}".encode()[:4000])
         return
     gc.freeze()
+    pages.gather()
     door.sendall(b"ready")
     family.adopt_orphans()
     _serve(door)

@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 from ..model.events import Exited, Note
 from ..model.plan import Plan
 from ..shm import SHM, tmpfs
-from . import family
+from . import descriptors, family
 from .channel import TRAINER, Channel
 from .isolation import redirect_output
 
@@ -61,7 +61,19 @@ def run(
                 _remove_named_memory(channel, before)
         finally:
             shutil.rmtree(channel.folder, ignore_errors=True)
-            os._exit(0)
+            _hang_up(line)
+
+
+def _hang_up(line: socket.socket) -> NoReturn:
+    """Lets go of the test's files, locks and ports first, since the test goes on at once."""
+    try:
+        for descriptor in descriptors.open_now():
+            if descriptor != line.fileno():
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+        line.shutdown(socket.SHUT_RDWR)
+    finally:
+        os._exit(0)
 
 
 def _start_trainer(channel: Channel, trainer: Callable[[], object]) -> NoReturn:

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..model.errors import UsageError
+from . import family
 from .imports import python_command
 
 NUMBER = struct.Struct("<q")
@@ -91,7 +92,12 @@ def template_for(preload: tuple[str, ...]) -> Template:
     return _templates[preload]
 
 
+def has_template() -> bool:
+    return bool(_templates)
+
+
 def stop_templates() -> None:
+    family.collect()
     while _templates:
         _templates.popitem()[1].stop()
 

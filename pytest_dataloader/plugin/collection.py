@@ -36,8 +36,15 @@ def start_template_early(config: pytest.Config) -> None:
 
 def await_templates(session: pytest.Session) -> None:
     """Their start is the session's, and must not use up the timeout of the first test."""
-    if any(map(uses_dl, session.items)):
-        for template in session.config.stash.get(_TEMPLATES, ()):
+    templates = session.config.stash.get(_TEMPLATES, ())
+    if templates and any(map(uses_dl, session.items)):
+        # This process would only wait, so it gets ready for its own forks meanwhile.
+        from ..engine import internals, pages
+        from . import fixture, outcome  # noqa: F401
+
+        internals.import_ahead()
+        pages.gather()
+        for template in templates:
             template.settle()
 
 
