@@ -65,9 +65,13 @@ def _pytest(test: str, *options: str) -> tuple[float, float]:
 
 
 def matrix() -> Lines:
+    # A warm run is short, so one alone would measure the moment. They go around the long ones.
+    warm_runs = [_pytest(WITH_PLUGIN, "--dl-spawn=warm")]
     tests, wall = _pytest(BY_HAND, "-p", "no:dataloader")
-    warm, warm_wall = _pytest(WITH_PLUGIN, "--dl-spawn=warm")
+    warm_runs.append(_pytest(WITH_PLUGIN, "--dl-spawn=warm"))
     cold, cold_wall = _pytest(WITH_PLUGIN)
+    warm_runs.append(_pytest(WITH_PLUGIN, "--dl-spawn=warm"))
+    warm, warm_wall = map(statistics.median, zip(*warm_runs, strict=True))
     text = f"19 cells, warm: {tests / warm:.1f} times faster ({warm:.1f} s against {tests:.1f} s)"
     yield f"{text}; by wall time {wall / warm_wall:.1f} times", tests / warm >= 10
     text = f"19 cells, cold: {cold / tests:.2f} times the baseline"
