@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import json
 import statistics
 import tempfile
@@ -37,7 +38,7 @@ from benchmarks.data import Tensors
 def test_it(dl):
     dl.check(Tensors(64), batch_size=4)
 """
-#: Prints a run's seconds, the test process's peak growth, and the run's own private memory.
+#: Prints a run's seconds, and the test process's peak growth plus the run's own private memory.
 ONE_RUN = """
 import json, resource, sys, pytest_dataloader
 from benchmarks.data import Tensors
@@ -48,9 +49,16 @@ def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 run(8, 2)
 before = peak()
-runs = [run(*map(int, sys.argv[1:])) for _ in range(3)]
-private = sum(each.uss for each in runs[-1].memory.processes)
-print(json.dumps([sorted(each.seconds for each in runs)[1], peak() - before, private]))
+result = run(*map(int, sys.argv[1:]))
+private = sum(each.uss for each in result.memory.processes)
+print(json.dumps([result.seconds, peak() - before + private]))
+"""
+#: Prints a session's seconds. Python's own start and `import pytest` would only add noise.
+ONE_SESSION = """
+import sys, time, pytest
+began = time.perf_counter()
+assert pytest.main(sys.argv[1:]) == 0
+print(time.perf_counter() - began)
 """
 MIB = 2**20
 
@@ -101,28 +109,38 @@ def feeder() -> Lines:
 
 
 def startup() -> Lines:
+    # Other plugins take far longer than this one, and vary by more than it takes.
+    others = importlib.metadata.entry_points(group="pytest11").names - {"dataloader"}
     with project("def test_it(): pass") as folder:
 
-        def one(*options: str) -> float:
-            return seconds(lambda: python("-m", "pytest", *options, folder=folder))
+        def one(*more: str) -> float:
+            options = [f"-pno:{name}" for name in (*others, *more)]
+            return float(python("-c", ONE_SESSION, *options, folder=folder).split()[-1])
 
-        extra = 1000 * statistics.median(one() - one("-p", "no:dataloader") for _ in range(40))
+        extra = 1000 * statistics.median(one() - one("dataloader") for _ in range(100))
     yield f"pytest's start-up takes {extra:.0f} ms more", extra <= 20
 
 
-def _one_run(length: int, batches: int) -> list[float]:
-    return list(json.loads(python("-c", ONE_RUN, str(length), str(batches))))
+def _in_turns(turns: int, *sizes: tuple[int, int]) -> list[list[float]]:
+    """For each length and number of batches: the median seconds and bytes of its runs."""
+    rounds = [
+        [json.loads(python("-c", ONE_RUN, *map(str, size))) for size in sizes] for _ in range(turns)
+    ]
+    return [
+        [statistics.median(values) for values in zip(*runs, strict=True)]
+        for runs in zip(*rounds, strict=True)
+    ]
 
 
 def huge() -> Lines:
-    small, large = _one_run(60_000, 1000), _one_run(60_000_000, 1000)
-    took, held = large[0] / small[0], sum(large[1:]) / sum(small[1:])
+    small, large = _in_turns(9, (60_000, 1000), (60_000_000, 1000))
+    took, held = large[0] / small[0], large[1] / small[1]
     text = f"60 million indices against 60 thousand: time {took:.2f} times, memory {held:.2f} times"
     yield text, max(took, held) <= 1.2
 
 
 def scaling() -> Lines:
-    short, long = _one_run(10**6, 3000), _one_run(10**6, 30_000)
-    took, grown = long[0] / short[0], (sum(long[1:]) - sum(short[1:])) / MIB
+    short, long = _in_turns(3, (10**6, 3000), (10**6, 30_000))
+    took, grown = long[0] / short[0], (long[1] - short[1]) / MIB
     text = f"ten times the batches: {took:.1f} times the time, and {grown:.1f} MiB more memory"
     yield text, took <= 12 and grown <= 16
