@@ -23,7 +23,8 @@ class Draws:
         return 4
 
     def __getitem__(self, index):
-        intact = torch.manual_seed is torch.random.manual_seed and bool(traceback.format_stack())
+        # By name, because importing torch._dynamo wraps the function.
+        intact = torch.manual_seed.__name__ == "manual_seed" and bool(traceback.format_stack())
         return torch.rand(1).item(), random.random(), intact
 
 
