@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-
 from ..model.events import Failure
 from ..model.result import Finding
 from ..model.trace import Trace
@@ -27,7 +25,7 @@ def _system_message(trace: Trace, failures: list[Failure]) -> str | None:
         no_space = text.says(failure.error, "No space left on device")
         if text.says(failure.error, _NO_ROOM) or (no_space and _is_full(trace, failure.shm_used)):
             return text.headline(failure.error)
-    bus_errors = [state for state in trace.crashed if state.code == -signal.SIGBUS]
+    bus_errors = trace.bus_errors
     if bus_errors and (trace.shm_full or trace.cured_by_room or _is_full(trace, trace.shm_at_exit)):
         return f"Bus error: {text.process(bus_errors[0].worker)} died with SIGBUS"
     if trace.shm_full:

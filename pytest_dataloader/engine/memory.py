@@ -17,6 +17,7 @@ import psutil
 
 from ..model.events import Holding
 from ..model.trace import MemoryTotal
+from ..model.units import MIB
 from .channel import TRAINER, Channel
 from .graph import ATOMS, attributes, is_a, is_array, is_tensor, type_name, walk
 from .imports import python_command
@@ -24,7 +25,7 @@ from .imports import python_command
 #: A container's size is worked out from this many of its items.
 _SAMPLED = 16
 #: A run's memory is counted at most this often, until the shares move by fewer bytes than this.
-_COUNTS, _SETTLED = 5, 4 * 2**20
+_COUNTS, _SETTLED = 5, 4 * MIB
 _CONTAINERS = (list, tuple, dict, set, collections.deque)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,6 +93,10 @@ class Trace:
     steps: list[bytes] = field(default_factory=list)
     kept: list[bytes] = field(default_factory=list)
     answer: Any = None
+
+    @property
+    def bus_errors(self) -> list[ProcessState]:
+        return [state for state in self.crashed if state.code == -signal.SIGBUS]
 
     @property
     def loader(self) -> ev.LoaderInfo:

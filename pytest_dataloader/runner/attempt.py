@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import time
 from dataclasses import replace
 
@@ -71,14 +70,10 @@ def _fork_is_suspect(job: Job, trace: Trace, found: Finding) -> bool:
 def _room_cures_bus_error(job: Job, trace: Trace, host: Host) -> bool:
     """Without the allocation hooks, a worker's death frees its pages before they can be counted."""
     plan = trace.plan
-    if internals.can_watch_sharing() or not plan.shm_limit or not _had_bus_error(trace):
+    if internals.can_watch_sharing() or not plan.shm_limit or not trace.bus_errors:
         return False
     unlimited = replace(plan, settings=replace(plan.settings, shm=None))
-    return not _had_bus_error(supervise(job, unlimited, replace(host, relay_output=False)))
-
-
-def _had_bus_error(trace: Trace) -> bool:
-    return any(state.code == -signal.SIGBUS for state in trace.crashed)
+    return not supervise(job, unlimited, replace(host, relay_output=False)).bus_errors
 
 
 def _fresh(job: Job, plan: Plan, host: Host) -> Trace | None:
