@@ -206,7 +206,7 @@ def say_scope(found: Finding, trace: Trace) -> None:
         why = (
             " A forked worker shares the parent's open files, connections and locks, and has "
             "none of its threads. Open such things in the worker, on first use."
-            if trace.plan.cell.start == "fork"
+            if trace.start == "fork"
             else " This worker imports the modules afresh and unpickles the dataset, so globals, "
             "class attributes and registrations made at run time are not there. Keep them on "
             "the dataset, or set them in worker_init_fn."

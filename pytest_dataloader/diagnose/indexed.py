@@ -113,7 +113,7 @@ class _Twins:
             or ev.often(self._between_epochs(self._alone))
         ):
             return
-        start = self._real.plan.cell.start
+        start = self._real.start
         # A fork stands in for a spawn, which is slow, for as long as the loader looks healthy.
         try:
             forked = self._run(self._same, "fork")

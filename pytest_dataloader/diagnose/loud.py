@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..model.events import Failure, Phase
 from ..model.result import Finding
 from ..model.trace import Trace
-from . import errors, memory, pickling, processes, shm, text
+from . import errors, memory, pickling, processes, resources, shm, text
 
 _USERS_CODE = (Phase.INIT, Phase.SAMPLER, Phase.FETCH, Phase.COLLATE)
 
@@ -18,7 +18,7 @@ def diagnose(trace: Trace) -> Finding | None:
         shm.exhausted(trace, with_loop)
         or memory.over_limit(trace)
         or memory.worker_grew(trace)
-        or processes.out_of_files(trace, with_loop)
+        or resources.out_of_files(trace, with_loop)
         or processes.cuda(trace)
         or _at_start(trace, failures)
         or _while_loading(trace, failures)
@@ -55,7 +55,7 @@ def _at_start(trace: Trace, failures: list[Failure]) -> Finding | None:
             return pickling.not_rebuilt_in_worker(trace, failure)
     for failure in failures:
         by_system = "builtins.OSError" in failure.error.bases and not failure.culprits
-        if failure.phase == Phase.START and trace.plan.cell.start != "fork" and not by_system:
+        if failure.phase == Phase.START and trace.start != "fork" and not by_system:
             return pickling.not_sent_to_worker(trace, failure)
     return None
 

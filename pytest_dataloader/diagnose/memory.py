@@ -39,7 +39,7 @@ def _blame_growth(trace: Trace, use: MemoryUse) -> _Blame | None:
             ),
         ], [grown.path]
     copied = next((each for each in use.holdings if each.objects > _MANY_OBJECTS), None)
-    if copied and copied.bytes > enough and trace.plan.cell.start == "fork" and use.worker >= 0:
+    if copied and copied.bytes > enough and trace.start == "fork" and use.worker >= 0:
         return [
             f"{copied.path} ({copied.type}) holds {show_size(copied.bytes)} in about "
             f"{copied.objects:,} Python objects. Reading one writes its reference count, so each "
@@ -95,7 +95,7 @@ def _blame_holding(trace: Trace, total: int) -> _Blame | None:
             return blame
     held = [holding for use in trace.memory.values() for holding in use.holdings]
     largest = max(held, key=lambda holding: holding.bytes, default=None)
-    copied = trace.loader.workers and trace.plan.cell.start != "fork"
+    copied = trace.loader.workers and trace.start != "fork"
     if not largest or largest.bytes * (1 + trace.loader.workers * bool(copied)) < total / 10:
         return None
     return [

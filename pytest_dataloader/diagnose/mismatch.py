@@ -24,7 +24,7 @@ def finding(trace: Trace, sentence: str, evidence: str, field: str, **facts: Any
             "if self.pid != os.getpid():",
             '    self.file, self.pid = open(self.path, "rb"), os.getpid()',
         )
-    elif trace.plan.cell.start == "fork":
+    elif trace.start == "fork":
         cause = (
             "Forked workers share the parent's connections and native handles.\n"
             "Fix: Open them in each worker:"
@@ -123,7 +123,7 @@ class Comparison:
         )
 
     def _is_confirmed(self, field: str, places: list[int]) -> bool:
-        start, same = self._real.plan.cell.start, self._plan.experiment
+        start, same = self._real.start, self._plan.experiment
         if self._real.shared_offsets:
             return not self._names_the_process(field)
         if self._names_the_process(field):

@@ -1,13 +1,12 @@
-"""Processes that died, got stuck, ran out of descriptors or used CUDA."""
+"""Processes that died, got stuck or used CUDA."""
 
 from __future__ import annotations
 
 import signal
 
-from ..model.events import CudaUse, Failure, Phase
+from ..model.events import CudaUse, Phase
 from ..model.result import Finding
 from ..model.trace import ProcessState, Trace
-from ..model.units import count
 from . import text
 
 _DOING = {
@@ -26,7 +25,6 @@ _SIGNAL_CURES = {
     signal.SIGKILL: "Something outside killed it, most often the system for want of memory. Set "
     "the `memory` or `worker_memory` setting to learn what grows.",
 }
-_OUT_OF_FILES = "Too many open files|received 0 items of ancdata"
 _FORKED_CUDA = "Cannot re-initialize CUDA in forked|CUDA error: initialization error"
 
 
@@ -84,44 +82,6 @@ def hang(trace: Trace) -> Finding:
     )
 
 
-def out_of_files(trace: Trace, failures: list[Failure]) -> Finding | None:
-    def is_out(failure: Failure) -> bool:
-        held = failure.descriptors
-        full = held is not None and held.limit - sum(held.kinds.values()) <= 1
-        return full or text.says(failure.error, _OUT_OF_FILES)
-
-    if not (failure := next(filter(is_out, failures), None)):
-        return None
-    held, who = failure.descriptors, text.process(failure.place.worker)
-    census = None
-    cure = "Close each file after reading it (`with open(...)`), or keep a bounded cache of them."
-    if held:
-        kinds = ", ".join(f"{many} {kind}" for kind, many in held.kinds.items())
-        census = f"It holds {kinds}."
-        census += f" One of the files is {held.example}." if held.example else ""
-        census += f" {held.holder} keeps them open." if held.holder else ""
-        if next(iter(held.kinds)) == "shared-memory tensors":
-            cure = (
-                "Each tensor from a worker keeps a descriptor for as long as it lives. Keep "
-                "copies (tensor.clone()), put fewer tensors in a batch, or call "
-                'torch.multiprocessing.set_sharing_strategy("file_system").'
-            )
-    limit = held.limit if held else trace.plan.settings.open_files
-    return text.finding(
-        "open-files-exhausted",
-        trace,
-        f"{who} reached its limit of {count(limit, 'open file') if limit else 'open files'}",
-        text.traceback(failure.error),
-        census,
-        f"Fix: {cure}",
-        indices=list(failure.indices),
-        worker=text.worker_of(failure.place.worker),
-        culprits=[held.holder] if held and held.holder else [],
-        _error=failure.error,
-        _reached=trace.surfaced is not None,
-    )
-
-
 def cuda(trace: Trace) -> Finding | None:
     uses = trace.cuda or [
         CudaUse(each.place, each.error.frames, None, each.indices, simulated=False)
@@ -135,7 +95,7 @@ def cuda(trace: Trace) -> Finding | None:
     why = (
         "A forked worker cannot use CUDA once the training process has: torch raises "
         '"Cannot re-initialize CUDA in forked subprocess".'
-        if trace.plan.cell.start == "fork"
+        if trace.start == "fork"
         else "Each worker then holds a CUDA context of its own, the tensor dies with its worker, "
         "and pin_memory fails on it."
     )

@@ -118,6 +118,8 @@ class LoaderInfo:
     length: int | None = None
     workers: int = 0
     own_workers: int = 0
+    #: How its workers were started. None until they are.
+    start: str | None = None
     prefetch: int | None = None
     persistent: bool = False
     pin_memory: bool = False

@@ -103,6 +103,11 @@ class Trace:
         return self.loaders.get(self.current) or ev.LoaderInfo()
 
     @property
+    def start(self) -> str:
+        """The start method that really ran. The user's code may have chosen its own."""
+        return self.loader.start or self.plan.cell.start
+
+    @property
     def cut_short(self) -> bool:
         return any(each.cut_short for each in self.passes)
 

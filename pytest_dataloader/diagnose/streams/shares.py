@@ -76,7 +76,7 @@ def _by_counts(
         return None
     if (extra + lost).total() < ev.ENOUGH:
         # A stream may drop or repeat a sample by chance, and main's runs may have been spared.
-        again = Counter(identity.keys(unpack(runs.shaken(runs.real.plan.cell.start))))
+        again = Counter(identity.keys(unpack(runs.shaken(runs.real.start))))
         often = min((extra + lost).total(), ((again - want) + (want - again)).total()) >= FEWEST
         by_design = again.total() == have.total() and (again == have or not ev.moved(runs.real))
         if not (often or by_design or runs.real.shared_offsets):
@@ -119,7 +119,7 @@ def _finding(runs: Runs, code: str, sentence: str, identity: Identity, *evidence
 
 def _other_content(runs: Runs, identity: Identity) -> Finding | None:
     """Samples that main never gave. Workers may rightly pack or number them differently."""
-    known, start = set(identity.keys(runs.expected)), runs.real.plan.cell.start
+    known, start = set(identity.keys(runs.expected)), runs.real.start
 
     def agrees(start: str) -> bool:
         return set(identity.keys(ev.samples(runs.again(runs.same, start)))) <= known
