@@ -1,4 +1,4 @@
-"""4 workers x 2 batches x 36.75 MiB is 294 MiB, yet 300M is too small: the step holds a ninth."""
+"""4 workers x 2 batches x 36.75 MiB is 294 MiB, yet 300M is too small: the loop holds two more."""
 
 import pytest
 import torch
@@ -16,10 +16,10 @@ class Images(Dataset):
 
 
 def test_four_workers_overflow(dl):
-    with dl.finds("shm-exhausted", match=r"needs about 330\.\d MiB"):
+    with dl.finds("shm-exhausted", match=r"needs about 367\.\d MiB"):
         dl.check(Images(), batch_size=64, num_workers=4, prefetch_factor=2)
 
 
 def test_two_workers_fit(dl):
     result = dl.check(Images(), batch_size=64, num_workers=2, prefetch_factor=2)
-    assert result.shm.peak < 185 * 2**20
+    assert result.shm.peak < 222 * 2**20

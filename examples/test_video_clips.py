@@ -1,10 +1,10 @@
-"""Clips of 121 frames, 22.7 MiB each, and three ways to make them fit in 128M."""
+"""Clips of 121 frames, 22.7 MiB each, and three ways to make them fit in 160M."""
 
 import pytest
 import torch
 from torch.utils.data import Dataset
 
-pytestmark = pytest.mark.dataloader(shm="128M", start="fork")
+pytestmark = pytest.mark.dataloader(shm="160M", start="fork")
 
 
 class Clips(Dataset):

@@ -53,17 +53,17 @@ def test_script_passes_its_arguments_on(command, project):
 
 
 def test_size_finds_what_fits(command):
-    options = "--start=fork", "--shm=28M", "--ranks=2", "--workers=1,2", "--prefetch=1,2"
+    options = "--start=fork", "--shm=36M", "--ranks=2", "--workers=1,2", "--prefetch=1,2"
     result = command("size", "pkg.data:blocks", "--json", *options)
     sizing = json.loads(result.stdout.str())
     rows = {(row["workers"], row["prefetch"]): row for row in sizing["options"]}
     assert [key for key, row in rows.items() if not row["fits"]] == [(2, 2)]
-    assert round(rows[1, 2]["shm"] / 2**20) == 12 and rows[1, 2]["samples_per_second"] > 0
+    assert round(rows[1, 2]["shm"] / 2**20) == 16 and rows[1, 2]["samples_per_second"] > 0
     fastest = max(
         row["samples_per_second"] for row in rows.values() if row["fits"] and row["workers"]
     )
     assert sizing["best"]["samples_per_second"] == fastest
-    assert (result.ret, round(sizing["minimum"] / 2**20), sizing["confirmed"]) == (1, 40, True)
+    assert (result.ret, round(sizing["minimum"] / 2**20), sizing["confirmed"]) == (1, 48, True)
     mib = sizing["recommended"] // 2**20
     assert f"--shm-size={mib}m" in sizing["snippets"]["docker"]
     assert f"sizeLimit: {mib}Mi" in sizing["snippets"]["kubernetes"]
@@ -71,7 +71,7 @@ def test_size_finds_what_fits(command):
 
 def test_size_when_nothing_fits(command):
     result = command(
-        "size", "pkg.data:blocks", "--start=fork", "--shm=5M", "--workers=1", "--prefetch=1"
+        "size", "pkg.data:blocks", "--start=fork", "--shm=7M", "--workers=1", "--prefetch=1"
     )
     result.stdout.fnmatch_lines(
         ["*- num_workers=0, with*", "*- batch_size=2,*", "*4, 1048576] uint8"]
@@ -83,7 +83,7 @@ def test_the_fixture_sizes_its_cell_with_the_datasets_tensors(dl):
     import torch
 
     sizing = dl.size(torch.utils.data.TensorDataset(torch.zeros(8, 2**18)))
-    assert round(sizing.minimum / 2**20) == 8 + 2 and sizing.confirmed
+    assert round(sizing.minimum / 2**20) == 8 + 3 and sizing.confirmed
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,11 @@
+import os
+import threading
+
 import pytest
 import torch
 from loaders import Numbers
+
+from pytest_dataloader import UsageError
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
 SIMULATE = {"cuda": "simulate"}
@@ -64,5 +69,92 @@ def test_real_tensors_are_caught(project, initialised):
             with dl.finds("cuda-in-worker", only=["fork", "spawn"]) as caught:
                 dl.check(Numbers(at=1, fault=on_gpu), batch_size=None)
             assert not caught.finding or "simulated" not in caught.finding.text
+    """)
+    project.pytest("--dl-start=main,fork,spawn").assert_outcomes(passed=3)
+
+
+def describes_the_gpu():
+    facts = [torch.cuda.get_device_name(0), torch.cuda.get_device_properties(0).total_memory > 0]
+    if hasattr(torch, "accelerator"):
+        assert torch.accelerator.is_available() and torch.accelerator.device_count() == 1
+        torch.accelerator.synchronize()
+    return torch.utils.data.DataLoader([facts], batch_size=None, pin_memory=True)
+
+
+def test_the_simulated_gpu_can_be_asked_about_itself(run):
+    assert run(describes_the_gpu, "fork", SIMULATE, step=list).steps == [["Simulated GPU", True]]
+
+
+@pytest.mark.skipif(
+    not hasattr(torch, "accelerator"), reason="this torch has no accelerator module"
+)
+def test_a_move_to_the_accelerator_is_caught(find):
+    def moves():
+        return torch.zeros(2).to(torch.accelerator.current_accelerator())
+
+    find("cuda-in-worker", Numbers(at=1, fault=moves), "fork", SIMULATE, batch_size=None)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a GPU")
+def test_simulation_is_always_said(run):
+    assert run(range(2), "main").caveats == []
+    assert run(range(2), "main", SIMULATE).caveats == ["CUDA was simulated"]
+    assert run(range(2), "main", step=lambda batch: batch.cuda()).caveats == ["CUDA was simulated"]
+
+
+@pytest.fixture(params=["is_available", "backward"])
+def spoilt_gpu(request, monkeypatch):
+    """A mocked GPU, after a call that leaves no sign in this process and spoils its forks."""
+    parent, backward = os.getpid(), torch.autograd.backward
+
+    def backward_unless_forked(*args, **kwargs):
+        if os.getpid() != parent:
+            raise RuntimeError("Unable to handle autograd's threading in combination with fork")
+        backward(*args, **kwargs)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    if request.param == "backward":
+        monkeypatch.setattr(torch.autograd, "backward", backward_unless_forked)
+    else:
+        monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: os.getpid() != parent)
+    return request.param
+
+
+def trains_first():
+    torch.ones(1, requires_grad=True).sum().backward()
+    return range(2)
+
+
+def test_a_process_that_spoils_its_forks_gets_a_fresh_trainer(run, spoilt_gpu):
+    result = run(trains_first, "main")
+    assert (result.ok, result.trainer, result.caveats) == (True, "fresh", [])
+    with pytest.raises(UsageError, match=f"trainer=fork cannot work.*{spoilt_gpu}"):
+        run(trains_first, "main", {"trainer": "fork"})
+
+
+def test_a_source_that_cannot_leave_such_a_process_says_so(run, spoilt_gpu):
+    lock = threading.Lock()
+    assert "fresh trainer cannot" in run([lock], "main", collate_fn=len).caveats[0]
+    if spoilt_gpu == "backward":
+        with pytest.raises(UsageError, match="the trainer cannot use the GPU"):
+            run(lambda: lock and trains_first(), "main")
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "touch", ["torch.cuda.is_available()", "torch.ones(1, requires_grad=True).sum().backward()"]
+)
+def test_a_real_gpu_is_used_after_the_test_has_touched_it(project, touch):
+    project.tests(f"""
+        def step(batch):
+            weight = torch.ones(1, device="cuda", requires_grad=True)
+            (weight * batch.cuda()).sum().backward()
+            return torch.cuda.get_device_name(), batch.is_pinned()
+
+        def test_it(dl):
+            {touch}
+            result = dl.check(Numbers(), pin_memory=True, step=step)
+            assert (result.trainer, result.caveats) == ("fresh", [])
+            assert set(result.steps) == {{(torch.cuda.get_device_name(), True)}}
     """)
     project.pytest("--dl-start=main,fork,spawn").assert_outcomes(passed=3)

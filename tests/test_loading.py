@@ -151,7 +151,8 @@ def test_an_assertion_in_step_keeps_its_traceback(run):
 
 
 def test_an_object_that_a_fork_breaks_is_run_in_a_fresh_trainer(run):
-    assert run(Served(), "main", {"stall": 1}).batches == 2
+    result = run(Served(), "main", {"stall": 1})
+    assert (result.batches, result.trainer) == (2, "fresh") and "hang twice" in result.caveats[0]
 
 
 def test_a_fork_is_named_as_a_possible_cause_when_the_object_will_not_pickle(find):

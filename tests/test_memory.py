@@ -53,8 +53,8 @@ def test_the_total_counts_shared_and_pinned_batches_but_not_the_tests_baggage(ru
     # glibc returns a freed block of over 32 MiB at once; smaller ones may pile up in its heap.
     blocks = Blocks(40 * MIB, 12)
     large = peak(blocks)
-    # Five blocks are in flight, counted once, and each worker may hold one more.
-    assert 150 * MIB < large - bare < 350 * MIB
+    # Six blocks are in flight, counted once, and each worker may hold one more.
+    assert 190 * MIB < large - bare < 390 * MIB
     assert peak(blocks, pin_memory=True) - large > 50 * MIB
     found = find("memory-limit", blocks, settings={"memory": bare + 60 * MIB, "shm": "1G"})
     assert "a larger /dev/shm does not help" in found.text

@@ -18,7 +18,7 @@ from pytest_dataloader.engine import internals
 )
 def test_verdicts_hold_without_a_hook(run, find, monkeypatch, name, value):
     monkeypatch.setattr(internals, name, value)
-    healthy = run(Blocks(), settings={"shm": "6M"})
+    healthy = run(Blocks(), settings={"shm": "7M"})
     assert healthy.ok and "lacks" in healthy.caveats[0]
     find("shm-exhausted", Blocks(), settings={"shm": "3M"})
     find("worker-crash", Numbers(at=1, fault=loaders.segfault))

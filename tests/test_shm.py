@@ -27,16 +27,16 @@ def use_file_system(worker_id):
 )
 def test_the_limit_falls_at_the_peak(run, find, backend, start, options):
     options = {"batch_size": 2, "num_workers": 2, "prefetch_factor": 2, **options}
-    result = run(Blocks(), start, limited("11M", backend), **options)
+    result = run(Blocks(), start, limited("13M", backend), **options)
     assert result.ok and result.shm.backend == backend
-    assert result.shm.peak == pytest.approx(10 * MIB, abs=128 * 1024)
-    found = find("shm-exhausted", Blocks(), start, limited("9M", backend), **options)
-    assert "needs about 10" in found.text and "num_workers=2, prefetch_factor=1" in found.text
+    assert result.shm.peak == pytest.approx(12 * MIB, abs=128 * 1024)
+    found = find("shm-exhausted", Blocks(), start, limited("11M", backend), **options)
+    assert "needs about 12" in found.text and "num_workers=2, prefetch_factor=1" in found.text
 
 
 def test_the_peak_is_a_slow_steps_with_no_limit_too(run, backend):
     result = run(Blocks(), settings={"shm_backend": backend}, num_workers=3)
-    assert result.shm.peak == pytest.approx(7 * MIB, abs=128 * 1024)
+    assert result.shm.peak == pytest.approx(8 * MIB, abs=128 * 1024)
 
 
 def test_a_dataset_tensor_under_spawn(run, find, backend):
@@ -73,17 +73,17 @@ def test_no_room_even_for_semaphores(find, backend):
 
 
 def test_ranks_share_the_limit(run, find):
-    assert run(Blocks(), settings={"shm": "12M", "ranks": 2}).ok
+    assert run(Blocks(), settings={"shm": "14M", "ranks": 2}).ok
     assert (
         "each of 3 ranks"
-        in find("shm-exhausted", Blocks(), settings={"shm": "12M", "ranks": 3}).text
+        in find("shm-exhausted", Blocks(), settings={"shm": "14M", "ranks": 3}).text
     )
 
 
 def test_an_estimate_is_labelled(run, find):
-    result = run(Blocks(), settings=limited("6M", "estimated"))
+    result = run(Blocks(), settings=limited("7M", "estimated"))
     assert result.ok and "estimated" in result.caveats[0]
-    assert "worked out" in find("shm-exhausted", Blocks(), settings=limited("4M", "estimated")).text
+    assert "worked out" in find("shm-exhausted", Blocks(), settings=limited("6M", "estimated")).text
 
 
 def test_the_mount_is_real_and_private(run, can_mount):
@@ -133,9 +133,9 @@ def test_as_an_ordinary_user_with_a_64m_dev_shm(project, can_mount, namespaces, 
     assert {run["shm"]["backend"] for run in runs} == {expected}
     for run in runs:
         if run["cell"]["workers"] == 2:
-            assert not run["findings"] and round(run["shm"]["peak"] / MIB) == 184
+            assert not run["findings"] and round(run["shm"]["peak"] / MIB) == 221
         else:
-            assert "needs about 330." in run["findings"][0]["text"]
+            assert "needs about 367." in run["findings"][0]["text"]
 
 
 def test_the_hosts_entries_stay_reachable(run, can_mount):
@@ -151,7 +151,7 @@ def test_the_hosts_entries_stay_reachable(run, can_mount):
 
 def test_size_is_confirmed_and_tight(run, backend):
     sizing = pytest_dataloader.size(Blocks(), {"batch_size": 2}, start="fork", shm_backend=backend)
-    assert sizing.confirmed and sizing.in_flight == 5
+    assert sizing.confirmed and sizing.in_flight == 6
     assert run(Blocks(), settings=limited(sizing.minimum, backend), batch_size=2).ok
     assert not run(Blocks(), settings=limited(sizing.minimum * 95 // 100, backend), batch_size=2).ok
     assert sizing.recommended >= sizing.minimum + sizing.largest_batch

@@ -10,8 +10,8 @@ from . import arguments, commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = arguments.parser().parse_args(argv)
     try:
+        args = arguments.parse(sys.argv[1:] if argv is None else argv)
         return int(getattr(commands, args.command)(args))
     except UsageError as error:
         print(f"pytest-dataloader: error: {error}", file=sys.stderr)

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..model.errors import UsageError
 from ..model.settings import DECLARED, Settings, option_name
 from ..report.versions import installed
 
 _EXAMPLES = {
     "check": ["check train.py:build_loader --shm 256M", "check data.clips:Clips --repro repro"],
-    "size": ["size train.py:build_loader", "size data.clips:loader --shm 64M --ranks 8"],
+    "size": [
+        "size train.py:build_loader",
+        "size data.clips:loader --shm 64M --ranks 8",
+        "size --ranks 2 --script train.py -- --lr 0.1",
+    ],
     "script": ["script --shm 64M --batches 20 train.py --lr 0.1"],
     "doctor": ["doctor"],
     "compare": ["compare torch21.json torch213.json --markdown"],
 }
 _EXIT_CODES = "exit codes: 0 clean, 1 findings or a regression, 2 wrong usage"
-_TARGET = "package.module:function or file.py:function, which returns a dataset or a loader"
+_TARGET = "package.module:function or file.py:function, which returns a dataset or loaders"
 
 
 def _epilog(*commands: str) -> str:
@@ -31,6 +38,8 @@ def _add_settings(command: argparse.ArgumentParser, *, reports: bool) -> None:
         kind: dict[str, Any] = {"metavar": about["form"]}
         if name == "strict":
             kind = {"action": "store_const", "const": True}
+        elif name == "confirm":
+            kind = {"action": argparse.BooleanOptionalAction}
         group.add_argument(option_name(name), help=about["meaning"], **kind)
     if reports:
         command.add_argument("--html", type=Path, metavar="FILE", help="write an HTML report")
@@ -63,8 +72,12 @@ def parser() -> argparse.ArgumentParser:
     check = add("check", "run a loader in every cell, with no test written")
     check.add_argument("target", help=_TARGET)
     _add_settings(check, reports=True)
+    check.set_defaults(confirm=True)
     size = add("size", "measure the /dev/shm that a loader needs, and what fits in --shm")
-    size.add_argument("target", help=_TARGET)
+    size.add_argument("target", help=f"{_TARGET}; or with --script, a training script")
+    size.add_argument(
+        "--script", action="store_true", help="size a whole script; its arguments go after --"
+    )
     _add_settings(size, reports=False)
     script = add("script", "run an unchanged training script in every cell")
     _add_settings(script, reports=True)
@@ -75,6 +88,23 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("reports", nargs="+", type=Path, metavar="FILE", help="oldest first")
     compare.add_argument("--markdown", action="store_true", help="print a Markdown table")
     return top
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    top, words = parser(), list(argv)
+    if words[:1] != ["size"] or "--script" not in words:
+        return top.parse_args(words)
+    if "--" in words:
+        cut = words.index("--")
+        return top.parse_args(words[:cut], argparse.Namespace(args=words[cut + 1 :]))
+    args, unknown = top.parse_known_args(words, argparse.Namespace(args=[]))
+    args.args = unknown
+    if unknown and unknown != words[words.index(args.target) + 1 :]:
+        raise UsageError(
+            f"it is unclear which arguments are for {args.target}: put its own after --, as in "
+            f"size --ranks 2 --script {args.target} -- {shlex.join(unknown)}"
+        )
+    return args
 
 
 def settings_of(args: argparse.Namespace) -> Settings:

@@ -48,10 +48,13 @@ def check(args: Namespace) -> int:
 
 def script(args: Namespace) -> int:
     settings = _checked(args)
-    job = Job(Script(os.path.abspath(args.path), tuple(args.args)))
     with _users_output_to_stderr():
-        runs = _run_cells(job, args.path, settings, args.repro)
+        runs = _run_cells(_script_job(args.path, args.args), args.path, settings, args.repro)
     return _report(runs, args)
+
+
+def _script_job(path: str, arguments: list[str]) -> Job:
+    return Job(Script(os.path.abspath(path), tuple(arguments)))
 
 
 def _checked(args: Namespace) -> Settings:
@@ -72,7 +75,7 @@ def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> l
             print(f"skipped {cell.id}: {why}", file=sys.stderr)
             continue
         with status_line(_STDERR, cell.id) as progress:
-            examined = examine(job, cell, settings, Host(progress=progress))
+            examined = examine(job, cell, settings, Host(progress=progress, usual_trainer="fresh"))
             if repro:
                 host = Host(progress=progress, relay_output=False)
                 reproduce(examined, name, repro.absolute(), Path.cwd(), host)
@@ -101,12 +104,13 @@ def size(args: Namespace) -> int:
     from .target import job_for
 
     settings = settings_of(args)
+    job = _script_job(args.target, args.args) if args.script else job_for(args.target)
     from ..engine.supervisor import Host
     from ..sizing.measure import size_all
 
     try:
         with _users_output_to_stderr(), status_line(_STDERR, "sizing") as progress:
-            sizing = size_all(job_for(args.target), settings, Host(progress=progress))
+            sizing = size_all(job, settings, Host(progress=progress, usual_trainer="fresh"))
     except LoaderFailure as failure:
         document = data.document([data.run_of(failure.result, args.target)])
         print(data.dumps(document) if args.json else failure)

@@ -1,18 +1,13 @@
-"""Finds the function that a command's argument names."""
+"""Reads the function that a command's argument names. Only the trainer imports it."""
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
-import traceback
 from pathlib import Path
-from typing import Any
 
-from ..engine.imports import make_importable
-from ..model.errors import UsageError, suggest
-from ..model.origins import origin_of
-from ..model.plan import Job
+from ..model.errors import UsageError
+from ..model.plan import Job, Target
 
 _FORMS = "package.module:function or file.py:function"
 
@@ -39,20 +34,4 @@ def job_for(target: str) -> Job:
             raise UsageError(f"there is no file {name!r}")
         name = _module_name(file)
         files[name] = str(file)
-        make_importable(files)
-    try:
-        found: Any = importlib.import_module(name)
-    except (Exception, SystemExit) as error:
-        frames = [
-            f for f in traceback.extract_tb(error.__traceback__) if origin_of(f.filename) == "user"
-        ]
-        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames[1:] else ""
-        raise UsageError(
-            f"importing {name} raised {type(error).__name__}{where}: {error}"
-        ) from None
-    for step in attribute.split("."):
-        if not hasattr(found, step):
-            public = [each for each in dir(found) if not each.startswith("_")]
-            raise UsageError(f"{name} has no {step!r}; {suggest(step, public[:30])}")
-        found = getattr(found, step)
-    return Job(found, modules=files)
+    return Job(Target(name, attribute), modules=files)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from ..model.codes import MEMORY
 from ..model.events import Failure, Phase
 from ..model.result import Finding
 from ..model.trace import Trace
-from . import errors, memory, pickling, processes, resources, shm, text
+from . import endings, errors, memory, pickling, processes, resources, shm, text
 
 _USERS_CODE = (Phase.INIT, Phase.SAMPLER, Phase.FETCH, Phase.COLLATE)
 
@@ -19,12 +20,15 @@ def diagnose(trace: Trace) -> Finding | None:
         or memory.over_limit(trace)
         or memory.worker_grew(trace)
         or resources.out_of_files(trace, with_loop)
+        or resources.out_of_mappings(trace, with_loop)
         or processes.cuda(trace)
         or _at_start(trace, failures)
         or _while_loading(trace, failures)
         or errors.short_batch(trace)
     )
-    if found and not found.code.startswith(("memory", "worker-memory")):
+    if found:
+        found.basis = _basis(found, trace)
+    if found and (found._error or found.code not in MEMORY):
         simulated = found.code == "cuda-in-worker" and any(use.simulated for use in trace.cuda)
         found.surfaced_as = (
             "no error, since CUDA was simulated" if simulated else text.surfaced(trace)
@@ -32,15 +36,30 @@ def diagnose(trace: Trace) -> Finding | None:
     return found
 
 
+def _basis(found: Finding, trace: Trace) -> str:
+    if found.code == "shm-exhausted":
+        is_real = trace.plan.backend == "tmpfs" or not trace.plan.shm_limit
+        return "observed" if is_real and not trace.finished else "predicted"
+    if found.code in MEMORY:
+        return "observed" if found._error else "predicted"
+    if found.code == "cuda-in-worker":
+        raised = trace.failures and not trace.cuda_was_simulated
+        return "observed" if raised else "predicted"
+    if trace.finished:
+        # Plain torch raises nothing. Fewer samples came than were asked for, or a race was won.
+        return "predicted" if found.code == "worker-crash" else "compared"
+    return "observed"
+
+
 def _that_count(trace: Trace) -> list[Failure]:
     """An error in a batch that was prefetched and never asked for is not the run's."""
     unasked = trace.finished and not trace.reraised
-    return [
+    failures = [
         failure
         for failure in trace.failures
-        if failure.phase != Phase.CALLBACK
-        and not (unasked and failure.place.worker >= 0 and trace.cut_short)
+        if failure.phase != Phase.CALLBACK and not (unasked and failure.place.worker >= 0)
     ]
+    return [each for each in failures if each.place.loader == trace.current] or failures
 
 
 def _at_start(trace: Trace, failures: list[Failure]) -> Finding | None:
@@ -79,5 +98,7 @@ def _while_loading(trace: Trace, failures: list[Failure]) -> Finding | None:
             return pickling.message_lost(trace, failure)
     if trace.stuck or trace.stalled_for:
         return processes.hang(trace)
+    if found := endings.died_leaving(trace):
+        return found
     unexplained = loop or next(iter(failures), None)
     return errors.unexplained(trace, unexplained) if unexplained else None

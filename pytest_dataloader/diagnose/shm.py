@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..model.events import Failure
 from ..model.result import Finding
 from ..model.trace import Trace
-from ..model.units import PAGE, count, show_size, whole_mib
+from ..model.units import MIB, PAGE, count, show_size
 from . import text
-from .demand import Demand, describe_field
+from .demand import NCCL_NOTE, Demand, describe_field
 
 _NO_ROOM = r"unable to allocate shared memory|unable to (write to|resize) file </torch_"
 #: A sample this many times the median is outsized, and so is a storage against its view.
@@ -31,7 +33,7 @@ def _system_message(trace: Trace, failures: list[Failure]) -> str | None:
     if trace.shm_full:
         return trace.shm_full[0].message
     limit = trace.plan.shm_limit
-    if trace.plan.backend == "estimated" and limit and trace.shm_peak > limit:
+    if limit and not trace.peak_is_measured and trace.shm_peak > limit:
         return "nothing: the usage was worked out from the batches"
     return None
 
@@ -40,9 +42,10 @@ def exhausted(trace: Trace, failures: list[Failure]) -> Finding | None:
     if not (message := _system_message(trace, failures)):
         return None
     demand, plan = Demand.of(trace), trace.plan
-    in_flight, limit, ranks = trace.loader.in_flight, plan.shm_limit, plan.settings.ranks
-    seen = max((full.used + full.asked for full in trace.shm_full), default=0)
-    needed = max(demand.needed(in_flight), seen, trace.shm_peak)
+    limit, ranks, needed = plan.shm_limit, plan.settings.ranks, demand.peak
+    # The loader that needs most may be another than the one that met the limit.
+    loaders = (trace.with_room or trace).loaders
+    trace = replace(trace, loaders=loaders, current=demand.loader.number)
     has = f"has {show_size(limit)}" if limit else "is full"
     if limit and ranks > 1:
         has += f" for each of {ranks} ranks"
@@ -53,8 +56,11 @@ def exhausted(trace: Trace, failures: list[Failure]) -> Finding | None:
         rows += [
             f"one batch        {show_size(demand.most)}{usual}"
             f" ({count(demand.largest.samples, 'sample')})",
-            f"in flight        {in_flight} batches: workers x prefetch, and the step's own",
+            f"in flight        {demand.in_flight} batches: workers x prefetch, and "
+            f"{demand.held} that the loop holds",
         ]
+    if demand.elsewhere and demand.beside > MIB:
+        rows.append(f"other loaders    {show_size(demand.beside)} at the same time")
     if field := demand.largest_field:
         rows.append(f"largest field    {describe_field(field)}")
     cause, cure, indices, culprits = _cause(trace, demand)
@@ -66,9 +72,8 @@ def exhausted(trace: Trace, failures: list[Failure]) -> Finding | None:
         text.block(*rows),
         cause,
         "Fix, any one of:",
-        text.block(
-            *(f"- {line}" for line in [*filter(None, [cure]), *_advice(trace, demand, needed)])
-        ),
+        text.block(*(f"- {line}" for line in [*filter(None, [cure]), *_advice(trace, demand)])),
+        NCCL_NOTE if ranks > 1 else None,
         "It is /dev/shm that ran out, not the memory limit, though it counts toward that."
         if plan.memory_limit
         else None,
@@ -119,20 +124,24 @@ def _cause(trace: Trace, demand: Demand) -> tuple[str | None, str | None, list[o
     return None, None, [], []
 
 
-def _advice(trace: Trace, demand: Demand, needed: int) -> list[str]:
-    limit, in_flight = trace.plan.shm_limit, trace.loader.in_flight
-    size = whole_mib(max(demand.recommended(in_flight), 1.1 * needed) * trace.plan.settings.ranks)
+def _advice(trace: Trace, demand: Demand) -> list[str]:
+    limit = trace.plan.shm_limit
+    size = demand.recommended(trace.plan.settings.ranks) // MIB
     lines = []
-    if limit and demand.needed(in_flight) > limit:
+    if limit and demand.largest:
         if options := demand.fitting_options(limit):
             lines.append("use num_workers={}, prefetch_factor={}".format(*options))
-        if batch_size := demand.fitting_batch_size(limit, in_flight):
+        if batch_size := demand.fitting_batch_size(limit, demand.loader.prefetched):
             lines.append(f"use batch_size={batch_size}")
         if not options:
-            lines.append("use num_workers=0, without prefetch_factor and persistent_workers")
-    more = "" if demand.largest else ", and more for the batches"
+            everywhere = " in every loader" if demand.elsewhere else ""
+            lines.append(
+                f"use num_workers=0{everywhere}, without prefetch_factor and persistent_workers"
+            )
+    seen_whole = (trace.with_room or trace).finished
+    more = "" if seen_whole else ", or more for what this run did not reach"
     return [
         *lines,
         f"give it {size} MiB{more}: docker run --shm-size={size}m, or in Kubernetes a memory\n"
-        f"  emptyDir on /dev/shm with sizeLimit: {size}Mi (dl.size measures this exactly)",
+        f"  emptyDir on /dev/shm with sizeLimit: {size}Mi",
     ]

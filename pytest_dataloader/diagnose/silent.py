@@ -23,6 +23,7 @@ def diagnose(real: Trace, lab: ev.Lab, caveats: list[str]) -> Iterator[Finding]:
     try:
         for found in filter(None, check(real, lab, caveats)):
             found.without_workers, found.surfaced_as = False, "no error"
+            found.basis = "compared"
             yield found
     except ev.Inconclusive as reason:
         caveats.append(f"samples were not fully compared: {reason}")

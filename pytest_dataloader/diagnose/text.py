@@ -9,7 +9,6 @@ import re
 import signal
 import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ..model.cell import Cell
@@ -22,7 +21,7 @@ _MESSAGE = 2000
 _FRAMES = 16
 _WIDTH = 100
 #: Our hooks that sit between a user's frames, not below all of them.
-_IN_BETWEEN = ("cuda.py", "sharing.py", "internals.py", "script.py")
+_IN_BETWEEN = ("cuda.py", "sharing.py", "internals.py", "script.py", "iteration.py", "devices.py")
 _PLUMBING = re.compile(r"multiprocessing|threading\.py|contextlib\.py|runpy|importlib|<string>")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -32,7 +31,11 @@ def cell_of(trace: Trace) -> Cell:
     cell, info = trace.plan.cell, trace.loader
     if not trace.loaders:
         return cell
-    return replace(cell, workers=info.workers, prefetch=info.prefetch, persistent=info.persistent)
+    if not info.workers:
+        # A script's last loader may have no workers, though an earlier one has.
+        info = next((each for each in trace.loaders.values() if each.workers), info)
+    start = info.start or cell.start
+    return Cell(cell.id, start, info.workers, info.prefetch, info.persistent)
 
 
 def finding(code: str, trace: Trace, sentence: str, *parts: str | None, **facts: Any) -> Finding:
@@ -40,8 +43,12 @@ def finding(code: str, trace: Trace, sentence: str, *parts: str | None, **facts:
     info = trace.loader
     cell = cell_of(trace) if info.workers or not trace.loaders else "no workers"
     made = Finding(code, printable(f"{code}: {sentence} ({cell})"), **facts)
-    built = info.built_at and f"The loader is built at {place(info.built_at)}."
-    add(made, *parts, built or None)
+    built = f"The loader is built at {place(info.built_at)}." if info.built_at else None
+    named = f"The loader is the source's {info.label}." if info.label else None
+    own_choice = None
+    if trace.start != trace.plan.cell.start:
+        own_choice = f"The code chose {trace.start}, where the default is {trace.plan.cell.start}."
+    add(made, *parts, named, built, own_choice)
     return made
 
 

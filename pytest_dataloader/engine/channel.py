@@ -14,7 +14,9 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from ..model.events import Phase, Place
+from ..model.events import Frame, Phase, Place
+from .capture import parse_dump
+from .descriptors import open_now
 
 SLOTS = 1024
 TRAINER = 0
@@ -34,6 +36,7 @@ class Slot(ctypes.Structure):
                 "ticks",  # goes up with every kind of progress
                 "warmed",  # the first sample, with its lazy imports, is behind it
                 "dismissed",  # torch ended it on purpose
+                "is_fork",  # a worker that shares the trainer's pages
                 "loader",
                 "epoch",
                 "fetch",
@@ -88,6 +91,13 @@ class _Layout(ctypes.Structure):
     _fields_ = [("used", ctypes.c_int64), ("slots", Slot * SLOTS)]
 
 
+def _is_file(descriptor: int, file: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), file)
+    except OSError:
+        return False
+
+
 class Channel:
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -105,6 +115,12 @@ class Channel:
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
+
+    def descriptors(self) -> list[int]:
+        # The map keeps a copy of the board's descriptor, and does not tell its number.
+        board = os.stat(self.path("board"))
+        copies = [each for each in open_now() if _is_file(each, board)]
+        return [self._log, *copies]
 
     def close(self) -> None:
         del self._board
@@ -133,6 +149,14 @@ class Channel:
 
     def all_pids(self) -> list[int]:
         return [self.slot(n).pid for n in range(self._board.used) if self.slot(n).pid]
+
+    def dumped_stack(self, number: int) -> tuple[Frame, ...]:
+        """What a process wrote when it crashed, or when it was asked."""
+        try:
+            with open(self.path(f"stack-{number}"), errors="replace") as file:
+                return parse_dump(file.read())
+        except OSError:
+            return ()
 
     def emit(self, event: object) -> None:
         # One write, so that neither another process nor a signal handler can split it.

@@ -11,12 +11,13 @@ import multiprocessing.context as contexts
 import multiprocessing.spawn
 import sys
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..model.events import Exited, Phase, Place
+from ..model.events import Exited, Note, Phase, Place
+from ..model.trace import ProcessState
 from . import probe, warm, worker
-from .channel import SLOTS
+from .channel import SLOTS, Slot
 from .pickles import find_culprits
 from .queues import CountingQueue
 
@@ -49,9 +50,10 @@ class _Worker(multiprocessing.process.BaseProcess):
         try:
             super().start()
         except Exception as error:
-            pickled = this.plan.cell.start != "fork"
+            pickled = self.ticket.start != "fork"
             roots = {name: root for name, root in this.roots.items() if name != "loader"}
-            this.report(Phase.START, error, culprits=find_culprits(roots) if pickled else ())
+            culprits = find_culprits(roots, error) if pickled else ()
+            this.report(Phase.START, error, culprits=culprits)
             raise
         finally:
             multiprocessing.spawn.get_preparation_data = real
@@ -85,101 +87,167 @@ class _Warm(_Spawned):
         return warm.Popen(process)
 
 
+class _Foreign(_Worker):
+    """A worker of another library's context, such as loky's, which launches it in its own way."""
+
+    _start_method = None
+
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        return vars(process).pop("launch")(process)
+
+
+_KINDS: dict[str, type[_Worker]] = {"fork": _Forked, "spawn": _Spawned, "forkserver": _Served}
+
+
+@dataclass(frozen=True, eq=False)
+class _Member:
+    """A worker as the trainer sees it."""
+
+    process: _Worker
+    queues: list[CountingQueue]
+    crew: Crew
+
+    @property
+    def slot(self) -> Slot:
+        return probe.current().channel.slot(self.process.ticket.slot)
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.slot.phase == Phase.DONE or self.slot.dismissed)
+
+    @property
+    def has_left(self) -> bool:
+        return self.is_done and self.process.exitcode is not None
+
+    @property
+    def is_idle(self) -> bool:
+        slot = self.slot
+        asked = max((queue.puts for queue in self.queues), default=0)
+        if slot.phase != Phase.IDLE or slot.answered < asked:
+            return False
+        if slot.sent == slot.queued:
+            return True
+        # Data that is not in tensors fills the pipe, and then no more is pickled.
+        return bool(slot.pickled > slot.sent) and any(q.is_full_pipe() for q in self.queues)
+
+
+#: The workers of every loader in this trainer.
+_everyone: list[_Member] = []
+
+
+def _working() -> list[_Member]:
+    return [member for member in _everyone if member.process.pid and not member.is_done]
+
+
+def report_deaths() -> bool:
+    dead = [member for member in _working() if member.process.exitcode is not None]
+    # A worker may have finished between the two looks.
+    dead = [member for member in dead if not member.is_done]
+    for member in dead:
+        process = member.process
+        probe.current().emit(Exited(process.ticket.slot, process.pid or 0, process.exitcode))
+    return bool(dead)
+
+
+def report_bad_exits() -> None:
+    """Lets go of finished workers, as a plain loader would, and tells of any that died leaving."""
+    this = probe.current()
+    for member in [each for each in _everyone if each.has_left]:
+        _everyone.remove(member)
+        slot, code = member.slot, member.process.exitcode
+        if code and not slot.dismissed:
+            frames = this.channel.dumped_stack(member.process.ticket.slot)
+            state = ProcessState(
+                slot.worker, Phase.DONE, frames=frames, code=code, place=slot.place
+            )
+            this.emit(Note("died_leaving", state))
+
+
+def wait_until_full(patience: float) -> bool:
+    """Returns when every worker has made and sent all that it was asked for, or one is dead.
+
+    False if none of them has made any progress for `patience` seconds.
+    """
+    pause, ticks, moved_at = _FIRST_PAUSE, None, 0.0
+    while busy := [member.slot for member in _working() if not member.is_idle]:
+        if report_deaths():
+            break
+        before, ticks = ticks, [slot.ticks for slot in busy]
+        if ticks != before or any(slot.phase == Phase.BOOT for slot in busy):
+            moved_at = time.monotonic()
+        elif time.monotonic() > moved_at + patience:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+    return True
+
+
 class Crew(contexts.BaseContext):
     """One loader's workers."""
 
-    #: Of every loader in this trainer, since a script has several.
-    _everyone: list[tuple[Crew, _Worker, list[CountingQueue]]] = []  # noqa: RUF012
-
-    def __init__(self, workers: int, loader: int) -> None:
+    def __init__(self, workers: int, loader: int, own_context: Any) -> None:
         self._probe = probe.current()
-        self._name = self._probe.plan.cell.start
-        self._size, self._loader = workers, loader
-        self.epoch = 0
+        self._size, self._loader, self._own_context = workers, loader, own_context
+        self._name: str = self._probe.plan.cell.start
+        self._epoch = 0
         self.started = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A dataset or a collate method may hold its loader.
         return multiprocessing.get_context, (self._name,)
 
+    def begin_epoch(self, epoch: int) -> str:
+        """Settles the start method at the moment when torch would, and returns it."""
+        report_bad_exits()
+        self._epoch = epoch
+        self._name = (self._own_context or multiprocessing).get_start_method()
+        return str(self._name)
+
     def Queue(self, maxsize: int = 0) -> CountingQueue:
         made = CountingQueue(maxsize, ctx=self)
         made.wait_for = self._wait_for
         return made
 
-    def Process(self, *args: Any, **kwargs: Any) -> _Worker:
-        kinds = {"fork": _Forked, "spawn": _Spawned, "forkserver": _Served}
-        process: _Worker = (_Warm if self._probe.plan.warm else kinds[self._name])(*args, **kwargs)
-        everyone = Crew._everyone
-        everyone[:] = [entry for entry in everyone if not self._has_left(entry[1])]
-        taken = {entry[1].ticket.slot for entry in everyone}
-        number = next(number for number in range(1, SLOTS) if number not in taken)
-        place = Place(self._loader, self.epoch, 0, self.started % self._size)
-        slot = self._probe.channel.claim(number)
-        slot.loader, slot.epoch, slot.worker = place.loader, place.epoch, place.worker
-        process.ticket = replace(self._probe.ticket, slot=number, place=place)
-        queues = [arg for arg in kwargs.get("args", ()) if isinstance(arg, CountingQueue)]
-        everyone.append((self, process, queues))
-        self.started += 1
+    def _new_process(self, *args: Any, **kwargs: Any) -> _Worker:
+        if self._name == "spawn" and self._probe.plan.warm:
+            return _Warm(*args, **kwargs)
+        if self._name in _KINDS:
+            return _KINDS[self._name](*args, **kwargs)
+        process: _Worker = _Foreign(*args, **kwargs)
+        theirs = self._own_context.Process
+        vars(process).update(vars(theirs()) | vars(process), launch=theirs._Popen)
         return process
 
-    def _slot(self, process: _Worker) -> Any:
-        return self._probe.channel.slot(process.ticket.slot)
-
-    def _has_left(self, process: _Worker) -> bool:
-        slot = self._slot(process)
-        return bool(slot.phase == Phase.DONE or slot.dismissed) and process.exitcode is not None
-
-    def forget_finished(self) -> None:
-        """Lets go of finished workers' pipes and semaphores, as a plain loader would."""
-        Crew._everyone[:] = [entry for entry in Crew._everyone if not self._has_left(entry[1])]
-
-    def _working(self) -> list[tuple[_Worker, list[CountingQueue]]]:
-        return [
-            (process, queues)
-            for crew, process, queues in Crew._everyone
-            if crew is self and process.pid and process.ticket.slot in self._probe.channel.active()
-        ]
+    def Process(self, *args: Any, **kwargs: Any) -> _Worker:
+        process = self._new_process(*args, **kwargs)
+        report_bad_exits()
+        taken = {member.process.ticket.slot for member in _everyone}
+        number = next(number for number in range(1, SLOTS) if number not in taken)
+        place = Place(self._loader, self._epoch, 0, self.started % self._size)
+        slot = self._probe.channel.claim(number)
+        slot.loader, slot.epoch, slot.worker = place.loader, place.epoch, place.worker
+        slot.is_fork = self._name == "fork"
+        process.ticket = replace(self._probe.ticket, slot=number, place=place, start=self._name)
+        queues = [arg for arg in kwargs.get("args", ()) if isinstance(arg, CountingQueue)]
+        _everyone.append(_Member(process, queues, self))
+        self.started += 1
+        return process
 
     def _wait_for(self, reader: Any, timeout: float) -> bool:
         """Waits for a result. torch would take five seconds to notice some deaths."""
         deadline = time.monotonic() + timeout
         while True:
-            working = {process.sentinel: process for process, _ in self._working()}
+            own = [member.process for member in _working() if member.crew is self]
+            working = {process.sentinel: process for process in own}
             left = max(0, deadline - time.monotonic())
             ready = multiprocessing.connection.wait([reader, *working], left)
             if reader in ready or not ready:
                 return bool(ready)
             for sentinel in ready:
                 working[sentinel].join(1)  # type: ignore[index]
-            if self.report_deaths():
+            if report_deaths():
                 return False
-
-    def report_deaths(self) -> bool:
-        dead = [process for process, _ in self._working() if process.exitcode is not None]
-        # A worker may have finished between the two looks.
-        dead = [process for process in dead if not self._has_left(process)]
-        for process in dead:
-            self._probe.emit(Exited(process.ticket.slot, process.pid or 0, process.exitcode))
-        return bool(dead)
-
-    def _is_idle(self, process: _Worker, queues: list[CountingQueue]) -> bool:
-        slot = self._slot(process)
-        if slot.phase != Phase.IDLE or slot.answered < max((q.puts for q in queues), default=0):
-            return False
-        if slot.sent == slot.queued:
-            return True
-        # Data that is not in tensors fills the pipe, and then no more is pickled.
-        return bool(slot.pickled > slot.sent) and any(q.is_full_pipe() for q in queues)
-
-    def wait_until_full(self) -> None:
-        """Returns when every worker has made and sent all that it was asked for, or one is dead."""
-        pause = _FIRST_PAUSE
-        while not all(self._is_idle(*entry) for entry in self._working()):
-            if self.report_deaths():
-                return
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 def skip_main_module() -> None:

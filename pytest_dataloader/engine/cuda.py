@@ -5,7 +5,6 @@ A simulated tensor is a CPU tensor with a mark, which spreads to whatever is com
 
 from __future__ import annotations
 
-import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -17,28 +16,50 @@ from torch.overrides import TorchFunctionMode
 
 from ..model.events import Frame
 from ..model.origins import origin_of
-from . import internals
+from . import devices, family, internals
 from .capture import current_stack
 from .graph import is_tensor
 from .structure import leaves
 
 _MARK = "_simulated_cuda"
 _MOVES = frozenset({"cuda", "to", "pin_memory"})
-_CALLS_WITHOUT_EFFECT = ("synchronize", "set_device", "init")
-_ANSWERS = {
-    "is_available": True,
-    "device_count": 1,
-    "current_device": 0,
-    "is_current_stream_capturing": False,
-}
+_PROBE_SECONDS = 60.0
 
 
-@functools.cache
 def has_gpu() -> bool:
     """Asks without initialising CUDA, which would spoil every later fork."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return bool(torch.cuda.device_count())
+
+
+def why_a_fork_fails() -> str | None:
+    """What this process has done that leaves its forks unable to use the GPU or autograd.
+
+    Neither shows in the process itself, so a fork is asked.
+    """
+    if is_initialised():
+        return "the test process has initialised CUDA"
+    if not has_gpu():
+        return None
+    answer = family.ask_a_fork(_try_in_fork, _PROBE_SECONDS)
+    return "a fork of the test process crashes on the GPU" if answer is None else answer or None
+
+
+def _try_in_fork() -> str:
+    if internals.cuda_is_lost_to_fork():
+        return "the test process has touched CUDA, as torch.cuda.is_available() does"
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones(1, requires_grad=True).sum().backward()
+    except RuntimeError:
+        return "the test process has run backward() on a machine with a GPU"
+    return ""
+
+
+def is_simulated() -> bool:
+    """Whether torch claims a GPU that this process will not use."""
+    return bool(watcher and watcher.simulated and torch.cuda.device_count())
 
 
 def is_initialised() -> bool:
@@ -76,16 +97,19 @@ def _reduce_tensor(tensor: Any) -> Any:
 
 
 class Watcher(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, simulated: bool) -> None:
+    def __init__(self, simulated: bool, on_simulation: Callable[[], None]) -> None:
         super().__init__()
-        self.simulated = simulated
+        self.simulated, self._on_simulation = simulated, on_simulation
         #: Whether any tensor may be on the GPU. Until then an operation costs one test.
         self.active = False
         self.first_use: tuple[Frame, ...] | None = None
 
     def note_use(self) -> None:
         self.active = True
-        self.first_use = self.first_use or current_stack()
+        if not self.first_use:
+            self.first_use = current_stack()
+            if self.simulated:
+                self._on_simulation()
 
     def on_gpu(self, tensor: Any) -> bool:
         return _marked(tensor) if self.simulated else bool(tensor.is_cuda)
@@ -155,7 +179,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
 watcher: Watcher | None = None
 
 
-def watch(mode: str, gpu: bool) -> None:
+def watch(mode: str, gpu: bool, on_simulation: Callable[[], None]) -> None:
     """Starts watching this thread. A fork inherits the watch, and starts with no use noted."""
     global watcher
     if watcher:
@@ -163,18 +187,9 @@ def watch(mode: str, gpu: bool) -> None:
         return
     if mode == "off":
         return
-    watcher = Watcher(simulated=mode == "simulate" or not gpu)
+    watcher = Watcher(mode == "simulate" or not gpu, on_simulation)
     watcher.__enter__()
-    if not watcher.simulated:
-        return
-    for kind in (torch.Tensor, torch.nn.Parameter):
-        ForkingPickler.register(kind, _reduce_tensor)
-    for name in _CALLS_WITHOUT_EFFECT:
-        _stand_in(name, watcher.note_use)
-    for name in _ANSWERS if mode == "simulate" else ():
-        _stand_in(name, functools.partial(_ANSWERS.get, name))
-
-
-def _stand_in(name: str, answer: Callable[[], object]) -> None:
-    """A function of its own for each name, since torch's compiler tells them apart by identity."""
-    setattr(torch.cuda, name, functools.wraps(getattr(torch.cuda, name))(lambda *_, **__: answer()))
+    if watcher.simulated:
+        for kind in (torch.Tensor, torch.nn.Parameter):
+            ForkingPickler.register(kind, _reduce_tensor)
+        devices.simulate(watcher.note_use, claim_presence=mode == "simulate")

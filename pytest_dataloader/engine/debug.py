@@ -7,23 +7,19 @@ from types import TracebackType
 
 from ..model.plan import Job
 from ..model.settings import Settings
-from . import generators, internals, sources
+from . import conditions, generators, sources
 
 
 def traceback_here(job: Job, settings: Settings) -> TracebackType | None:
     generators.seed_globals(settings.seed)
     try:
-        outer, inner = sources.build(job)
-        own = dict(vars(inner))
-        try:
-            internals.set_options(inner, num_workers=0, timeout=0, persistent_workers=False)
-            for epoch in range(settings.epochs):
-                if job.before_epoch:
-                    job.before_epoch(outer, epoch)
-                for _ in itertools.islice(outer, settings.batches):
-                    pass
-        finally:
-            internals.set_options(inner, **own)
+        for loader in sources.build(job):
+            with conditions.in_process_for_now(loader.inner):
+                for epoch in range(settings.epochs):
+                    if job.before_epoch:
+                        job.before_epoch(loader.outer, epoch)
+                    for _ in itertools.islice(loader.outer, settings.batches):
+                        pass
     except (Exception, SystemExit) as error:
         return error.__traceback__
     return None

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from ..model.errors import UsageError
 from ..model.events import Descriptors
 from .graph import is_a, is_tensor, walk
 from .structure import leaves
@@ -19,6 +20,8 @@ from .structure import leaves
 #: A failed call has already closed what it opened, so a process at its limit shows a little less.
 _MARGIN = 10
 _MOST_COUNTED = 2**16
+#: The descriptors of the test process and of the plugin, by which the limit was raised.
+_not_counted: set[int] = set()
 
 
 def open_now() -> list[int]:
@@ -26,6 +29,33 @@ def open_now() -> list[int]:
         with contextlib.suppress(OSError):
             return [int(name) for name in os.listdir(folder)]
     return []
+
+
+def _is_open(descriptor: int) -> bool:
+    try:
+        os.fstat(descriptor)
+    except OSError:
+        return False
+    return True
+
+
+def set_limit(limit: int, own: list[int] | None = None) -> None:
+    """Leaves the user's code `limit` descriptors, with the standard streams among them.
+
+    `own` are the plugin's, and come on top. By default so does all that is open now.
+    """
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    _not_counted.clear()
+    for descriptor in sorted(open_now() if own is None else own):
+        # The system's limit is on the numbers, so one above it takes nothing away.
+        if 2 < descriptor < limit + len(_not_counted) and _is_open(descriptor):
+            _not_counted.add(descriptor)
+    if hard != resource.RLIM_INFINITY and limit > hard:
+        raise UsageError(f"open_files={limit} is above this system's hard limit of {hard}")
+    soft = limit + len(_not_counted)
+    if hard != resource.RLIM_INFINITY:
+        soft = min(soft, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def _kind(descriptor: int) -> tuple[str, str]:
@@ -47,6 +77,8 @@ def census(roots: Mapping[str, Any]) -> Descriptors | None:
     by_folder: dict[str, list[str]] = {}
     spare = 0
     for descriptor in range(min(limit, _MOST_COUNTED)):
+        if descriptor in _not_counted:
+            continue
         try:
             kind, target = _kind(descriptor)
         except OSError:
@@ -58,6 +90,7 @@ def census(roots: Mapping[str, Any]) -> Descriptors | None:
         by_folder.setdefault(os.path.dirname(target), []).append(target)
     most = max((files for folder, files in by_folder.items() if folder), key=len, default=[])
     example = most[-1] if len(most) >= _MARGIN else None
+    limit -= len(_not_counted)
     return Descriptors(limit, dict(kinds.most_common()), example, _holder(roots)) if kinds else None
 
 
@@ -86,12 +119,21 @@ def part_offsets() -> None:
                 os.close(own)
 
 
+def _raw_file(value: Any) -> Any:
+    """The system's file under a built-in file object. Asking any other would run its code."""
+    if type(value) is io.TextIOWrapper:
+        value = value.buffer
+    if type(value) in (io.BufferedReader, io.BufferedRandom):
+        value = value.raw
+    return value if is_a(value, io.FileIO) else None
+
+
 def offsets(roots: Mapping[str, Any]) -> dict[str, int]:
     """The system's position in each file that the objects hold open."""
     found = {}
-    for path, value in walk(roots, code=True, stop=lambda value: is_a(value, io.IOBase)):
-        if is_a(value, io.IOBase):
-            with contextlib.suppress(OSError, ValueError):
-                if value.readable() and value.fileno() > 2:
-                    found[path] = os.lseek(value.fileno(), 0, os.SEEK_CUR)
+    for path, value in walk(roots, code=True):
+        with contextlib.suppress(OSError, ValueError):
+            raw = _raw_file(value)
+            if raw is not None and io.FileIO.readable(raw) and io.FileIO.fileno(raw) > 2:
+                found[path] = os.lseek(io.FileIO.fileno(raw), 0, os.SEEK_CUR)
     return found

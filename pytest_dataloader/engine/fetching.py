@@ -13,7 +13,6 @@ from torch.utils.data import Subset, get_worker_info
 from ..model.events import Batch, Phase
 from . import internals, oddity, structure
 from .capture import plain_request
-from .graph import is_a
 from .probe import Probe, current
 from .recorder import Recorder
 
@@ -189,7 +188,7 @@ class _Watch:
         batch = self._batch
         self._slot.enter(Phase.COLLATE)
         samples = data if self._batched else [data]
-        listed = is_a(samples, list)
+        listed = type(samples) is list
         batch.samples = len(batch.indices)
         if not self._one_by_one and listed:
             batch.returned = len(samples)

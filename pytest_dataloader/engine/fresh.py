@@ -3,74 +3,83 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
+import multiprocessing.context
 import multiprocessing.spawn
 import os
 import pickle
-import signal
+import random
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..model.plan import Job
 from . import cuda, family, pickles, trainer
+from .capture import describe
+from .graph import is_tensor, walk
 from .imports import python_command
 
+#: One for all of this process's fresh trainers, so that their runs can be compared.
+_HASH_SEED = str(random.SystemRandom().randrange(1, 2**32))
 
-class CannotPickle(Exception):
-    """The job cannot be sent."""
+
+class CannotStart(Exception):
+    """The job cannot be given to a new interpreter. The message says why."""
 
 
 def entry(job: Job, brief: trainer.Brief, deadline: float | None) -> Callable[[], NoReturn]:
     """Writes the job to a file, and returns a function that turns a process into its trainer."""
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    preparation = multiprocessing.spawn.get_preparation_data("trainer")
-    # That call fixes the test process's start method, which is not ours to fix.
-    multiprocessing.set_start_method(chosen, force=True)
-    for key in ("authkey", "start_method"):
-        preparation.pop(key, None)
     path = os.path.join(brief.ticket.folder, "job")
+    preparation = _preparation()
 
-    def write() -> bool:
-        with contextlib.suppress(Exception), open(path, "wb") as file:
-            pickle.dump((brief, preparation, pickles.dumps(replace(job, prepare=None))), file)
-            return True
-        return False
+    def write() -> str:
+        try:
+            data = pickles.dumps((replace(job, prepare=None), _shared_tensors(job.source)))
+        except Exception as error:
+            return f"it cannot be pickled ({describe(error)})".partition("\n")[0]
+        with open(path, "wb") as file:
+            pickle.dump((brief, preparation, job.chosen_start, data), file)
+        return ""
 
     def enter() -> NoReturn:
         if brief.door is not None:
             os.set_inheritable(brief.door, True)
+        if "PYTHONHASHSEED" not in os.environ:
+            os.environ.update({"PYTHONHASHSEED": _HASH_SEED, trainer.OWN_HASH_SEED: "1"})
         code = f"import {trainer.__name__} as trainer; trainer.run_fresh(sys.argv[1])"
         os.execv(sys.executable, python_command(code, path))
 
     seconds = max(15.0, brief.ticket.plan.settings.stall)
     if deadline:
         seconds = min(seconds, (deadline - time.monotonic()) / 2)
-    # A fork cannot read CUDA tensors.
-    if not (write() if cuda.is_initialised() else _in_a_fork(write, seconds)):
-        raise CannotPickle
+    # Pickling reads all of the user's data, so it may crash or hang just as loading did. But a
+    # fork cannot read CUDA tensors.
+    obstacle = write() if cuda.is_initialised() else family.ask_a_fork(write, seconds)
+    if obstacle != "":
+        raise CannotStart(obstacle or "pickling it crashed or took too long")
     return enter
 
 
-def _in_a_fork(work: Callable[[], bool], seconds: float) -> bool:
-    """Pickling reads all of the user's data, so it may crash or hang just as loading did."""
-    if (pid := family.fork()) == 0:
-        worked = False
-        try:
-            family.die_with_parent()
-            faulthandler.disable()
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.setitimer(signal.ITIMER_REAL, max(0.1, seconds))
-            worked = work()
-        finally:
-            os._exit(not worked)
-    try:
-        return os.waitpid(pid, 0)[1] == 0
-    except ChildProcessError:  # the test process ignores SIGCHLD, so the status is lost
-        return False
-    except BaseException:
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
-        raise
+def _preparation() -> dict[str, Any]:
+    """What multiprocessing would tell a spawned process: the path, the folder, the main module."""
+    holder: Any = multiprocessing.context._default_context
+    chosen = holder._actual_context
+    preparation = multiprocessing.spawn.get_preparation_data("MainProcess")
+    # That call fixes the test process's start method, which is not ours to fix.
+    holder._actual_context = chosen
+    for key in ("authkey", "start_method"):
+        preparation.pop(key, None)
+    if not os.path.isfile(preparation.get("init_main_from_path", __file__)):
+        del preparation["init_main_from_path"]
+    return preparation
+
+
+def _shared_tensors(source: Any) -> list[Any]:
+    """A pickle holds only their values, so the trainer shares them again."""
+    found = []
+    for _, value in walk({"source": source}):
+        with contextlib.suppress(NotImplementedError):
+            if is_tensor(value) and not value.is_cuda and value.is_shared():
+                found.append(value)
+    return found

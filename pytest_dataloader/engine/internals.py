@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -90,6 +91,12 @@ def unobserved() -> Any:
     return getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)()
 
 
+def has_own_operators(tensor: Any) -> bool:
+    """Whether its class computes in Python, which `unobserved` does not turn off."""
+    kinds = (kind for kind in type(tensor).__mro__ if not kind.__module__.startswith("torch"))
+    return any("__torch_dispatch__" in vars(kind) for kind in kinds)
+
+
 def base_of(tensor: Any) -> Any:
     """The tensor that this one is a view of, or else itself."""
     with unobserved():
@@ -137,7 +144,20 @@ def take_live_iterator(loader: Any) -> Any:
     """Detaches the iterator that keeps a loader's persistent workers."""
     iterator = vars(loader).get("_iterator")
     vars(loader)["_iterator"] = None
+    if vars(loader).get("_initial_iter_for_state_dict"):
+        # StatefulDataLoader would take the iterator that its state_dict() started.
+        vars(loader)["_initial_iter_for_state_dict"] = False
     return iterator
+
+
+def shut_down_own_workers(iterator: Any) -> bool:
+    """False if its workers belong to another process."""
+    workers = getattr(iterator, "_workers", ())
+    if any(worker._parent_pid != os.getpid() for worker in workers):
+        return False
+    if workers:
+        iterator._shutdown_workers()
+    return True
 
 
 def is_iterator(value: Any) -> bool:
@@ -148,6 +168,11 @@ def pretend_to_be_worker(**info: Any) -> None:
     """Makes `get_worker_info()` answer in this process."""
     worker = torch.utils.data._utils.worker
     worker._worker_info = worker.WorkerInfo(**info)
+
+
+def forget_worker() -> None:
+    """Lets go of the dataset that `get_worker_info()` holds."""
+    torch.utils.data._utils.worker._worker_info = None
 
 
 def cuda_is_lost_to_fork() -> bool:

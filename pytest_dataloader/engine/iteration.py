@@ -1,56 +1,128 @@
-"""Notices loaders that someone else's code builds and iterates: a script's, or a test's."""
+"""Notices loaders that someone else's code builds and iterates: a script's, a test's, a source's.
+
+A subclass need not call `DataLoader`'s own methods, so the hooks go on every class of the family.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
-from collections.abc import Callable
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from ..model.events import Frame
 from ..model.origins import origin_of
 from .capture import current_stack
-from .graph import attributes, qualified, walk
+from .graph import attributes, is_a, qualified, walk
 
 _BUILT_AT = "_dataloader_built_at"
 
+#: Is given the loader and a function that makes the real call, and returns the call's result.
+Around = Callable[[Any, Callable[[], Any]], Any]
 
-def note_builders() -> Callable[[], None]:
-    """Has each new loader remember the user's line that built it. Returns the undo."""
-    real = DataLoader.__init__
 
-    def remember(loader: Any, *args: Any, **kwargs: Any) -> None:
-        real(loader, *args, **kwargs)
+def _family(kind: Any) -> Iterator[type]:
+    yield kind
+    for below in kind.__subclasses__():
+        yield from _family(below)
+
+
+def _replace(undo: contextlib.ExitStack, kind: type, name: str, value: Any) -> None:
+    if name in vars(kind):
+        undo.callback(setattr, kind, name, vars(kind)[name])
+    else:
+        undo.callback(delattr, kind, name)
+    setattr(kind, name, value)
+
+
+@contextlib.contextmanager
+def hooked(name: str, around: Around) -> Iterator[None]:
+    """Wraps a method in `DataLoader` and in its subclasses, also those that are defined later."""
+    hooks: list[Any] = []
+
+    def wrap(kind: type) -> None:
+        real = inspect.getattr_static(kind, name, None)
+        if not inspect.isfunction(real) or real in hooks:
+            return
+
+        # Lightning and accelerate read the constructor's signature.
+        @functools.wraps(real)
+        def hook(loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return around(loader, functools.partial(real, loader, *args, **kwargs))
+
+        hooks.append(hook)
+        _replace(undo, kind, name, hook)
+
+    earlier = inspect.getattr_static(DataLoader, "__init_subclass__")
+
+    def on_subclass(kind: type, /, **kwargs: Any) -> None:
+        earlier.__get__(None, kind)(**kwargs)
+        wrap(kind)
+
+    with contextlib.ExitStack() as undo:
+        for kind in _family(DataLoader):
+            wrap(kind)
+        _replace(undo, DataLoader, "__init_subclass__", classmethod(on_subclass))
+        yield
+
+
+def noting_builders(
+    on_built: Callable[[Any], object] | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """Has each new loader remember the user's lines that built it."""
+
+    def build(loader: Any, initialise: Callable[[], None]) -> None:
+        initialise()
         frames = [frame for frame in current_stack() if origin_of(frame.file) == "user"]
         # A subclass's constructor is not the line that anyone looks for.
         while frames[1:] and frames[-1].function == "__init__" and type(loader) is not DataLoader:
             frames.pop()
-        if frames:
-            vars(loader)[_BUILT_AT] = tuple(frames[-1])
+        vars(loader)[_BUILT_AT] = tuple(map(tuple, frames))
+        if on_built:
+            on_built(loader)
 
-    # Lightning and accelerate read the constructor's signature.
-    DataLoader.__init__ = functools.wraps(real)(remember)
-    return lambda: setattr(DataLoader, "__init__", real)
+    return hooked("__init__", build)
+
+
+def building_stack(loader: Any) -> tuple[tuple[Any, ...], ...]:
+    stack: tuple[tuple[Any, ...], ...] = vars(loader).get(_BUILT_AT, ())
+    return stack
 
 
 def built_at(loader: Any) -> Frame | None:
-    place = vars(loader).get(_BUILT_AT)
-    return Frame(*place) if place else None
+    stack = building_stack(loader)
+    return Frame(*stack[-1]) if stack else None
 
 
-def before_iterating(meet: Callable[[Any], None]) -> Callable[[], None]:
-    """Calls `meet` whenever a loader is about to be iterated. Returns the undo."""
-    real = DataLoader.__iter__
+def _under_construction() -> Iterator[Any]:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        code = frame.f_code
+        if code.co_name == "__init__" and code.co_argcount:
+            yield frame.f_locals.get(code.co_varnames[0])
 
-    def iterate(loader: Any) -> Any:
-        __tracebackhide__ = True
-        meet(loader)
-        return real(loader)
 
-    DataLoader.__iter__ = functools.wraps(real)(iterate)
-    return lambda: setattr(DataLoader, "__iter__", real)
+def is_being_built(loader: Any) -> bool:
+    return any(each is loader for each in _under_construction())
+
+
+def starts_early(loader: Any) -> bool:
+    """Whether the loader is iterated by its own constructor, or by that of a wrapper."""
+    return any(
+        each is loader or (hasattr(type(each), "__iter__") and not is_a(each, Dataset))
+        for each in _under_construction()
+    )
+
+
+def is_fetching() -> bool:
+    """Whether a dataset is being read in this thread. It may run a loader of its own."""
+    return any(frame.file.endswith("_utils/fetch.py") for frame in current_stack())
 
 
 def kind_of(loader: Any) -> str:

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import itertools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
-
-from torch.utils.data import DataLoader
 
 from ..model.errors import UsageError
 from ..model.events import Attributes, Note, Phase, Place
 from ..model.plan import Job
 from ..model.plan import Pass as PlannedPass
-from . import generators, internals, memory, pacing, pickles, probe, snapshot, sources
-from .graph import attributes, type_name
+from . import (
+    conditions,
+    crew,
+    generators,
+    internals,
+    iteration,
+    memory,
+    pacing,
+    pickles,
+    probe,
+    snapshot,
+    sources,
+)
+from .graph import type_name
 from .variant import Variant
 
 
@@ -24,67 +36,133 @@ class CallbackFailed(BaseException):
 
 
 class Loop:
-    def __init__(self, job: Job, pacer: pacing.Pacer, outer: Any, inner: Any) -> None:
-        self._job, self._pacer, self._outer = job, pacer, outer
+    def __init__(self, job: Job, pacer: pacing.Pacer, built_in_test: bool) -> None:
+        self._job, self._pacer, self._built_in_test = job, pacer, built_in_test
         self._probe = probe.current()
-        self._variant = Variant(inner, 0)
+        self._plan = self._probe.plan
         self._kept = 0
-        plan, info = self._probe.plan, self._variant.info
-        if plan.memory_limit and not plan.fresh and not sources.is_function(job.source):
-            held = sum(each.bytes for each in memory.holdings(self._variant.roots))
-            self._variant.info = info = replace(info, inherited_bytes=held)
-        self._probe.emit(info)
+        #: A loader's place in this list is its number.
+        self._numbered: list[Any] = []
+        self._started_early: dict[int, Variant] = {}
 
-    def run(self) -> None:
-        plan, variant = self._probe.plan, self._variant
-        if workers := plan.experiment.pretend_workers:
+    def build(self) -> list[sources.Loader]:
+        with iteration.hooked("__iter__", self._start_early):
+            return sources.build(self._job)
+
+    def _number_of(self, loader: Any) -> int:
+        if not any(loader is each for each in self._numbered):
+            self._numbered.append(loader)
+        return next(number for number, each in enumerate(self._numbered) if each is loader)
+
+    def _start_early(self, loader: Any, iterate: Callable[[], Any]) -> Any:
+        """Some loaders start their workers once, as they are built. Those must be the cell's."""
+        is_ours = self._probe is probe.current() and self._probe.slot.phase == Phase.SOURCE
+        if not (is_ours and sources.is_loader(loader) and iteration.starts_early(loader)):
+            return iterate()
+        job, number = self._job, self._number_of(loader)
+        if self._plan.passes or job.adapt or job.visit or job.focus is not None:
+            # An extra run starts the loader again in its own way.
+            with conditions.in_process_for_now(loader):
+                return iterate()
+        if number not in self._started_early:
+            self._started_early[number] = Variant(loader, number)
+        this = pacing.Pass(self._pacer, self._started_early[number], 0)
+        iterator = this.start(iterate)
+        this.drop()
+        self._probe.slot.enter(Phase.SOURCE)
+        return iterator
+
+    def run(self, loaders: list[sources.Loader]) -> None:
+        job = self._job
+        numbers = [self._number_of(each.inner) for each in loaders]
+        if job.focus is not None:
+            loaders = [loaders[numbers.index(job.focus)]]
+        if job.adapt:
+            outer, inner = job.adapt(loaders[0].outer, loaders[0].inner)
+            loaders = [replace(loaders[0], outer=outer, inner=inner)]
+        if job.visit:
+            self._probe.emit(Note("answer", job.visit(loaders[0])))
+            return
+        for stage in sources.stages(loaders):
+            self._run_stage(stage)
+        if self._plan.measure_memory:
+            self._probe.report_memory()
+        self._probe.slot.enter(Phase.LOOP)
+        for each in loaders:
+            internals.take_live_iterator(each.inner)
+        crew.report_bad_exits()
+
+    def _variant_of(self, loader: sources.Loader) -> Variant:
+        number = self._number_of(loader.inner)
+        variant = self._started_early.get(number) or Variant(loader.inner, number)
+        variant.info = replace(variant.info, label=loader.label, stage=loader.stage)
+        if self._plan.memory_limit and self._built_in_test:
+            held = sum(each.bytes for each in memory.holdings(variant.roots))
+            variant.info = replace(variant.info, inherited_bytes=held)
+        self._probe.emit(variant.info)
+        if workers := self._plan.experiment.pretend_workers:
             variant.pretend_to_be_worker(workers)
+        return variant
+
+    def _run_stage(self, stage: list[sources.Loader]) -> None:
+        """The loaders of a stage take turns, so each has its prefetch full while another runs."""
+        plan = self._plan
+        variants = [self._variant_of(each) for each in stage]
+        held: list[collections.deque[Any]] = [collections.deque() for _ in stage]
         passes = plan.passes or (PlannedPass(epoch) for epoch in range(plan.settings.epochs))
         epoch = None
         for number, planned in enumerate(passes):
-            if planned.epoch != epoch:
-                epoch = planned.epoch
-                self._before_epoch(epoch)
-            if planned.order is not None:
-                variant.replay(planned.order)
+            turns = []
+            for loader, variant, batches in zip(stage, variants, held, strict=True):
+                if planned.epoch != epoch:
+                    self._before_epoch(loader.outer, variant, planned.epoch)
+                if planned.order is not None:
+                    variant.replay(planned.order)
+                this = pacing.Pass(self._pacer, variant, number)
+                turns.append(self._iterate(loader.outer, this, batches))
+            epoch = planned.epoch
             if planned.seed is not None:
                 generators.seed_globals(planned.seed)
-            self._iterate(pacing.Pass(self._pacer, variant, number))
-        if plan.measure_memory:
-            self._probe.report_memory()
-        self._probe.slot.enter(Phase.LOOP)
-        internals.take_live_iterator(variant.loader)
+            for _ in itertools.zip_longest(*turns):
+                pass
 
-    def _start(self) -> Any:
-        loader = self._variant.loader
-        # Some subclasses start one endless iterator in their constructor.
-        for name, value in attributes(loader).items():
-            if internals.is_iterator(value) and name != "_iterator" and not self._pacer.delivered:
-                self._replaced = value
-                vars(loader)[name] = DataLoader.__iter__(loader)
-        return iter(self._outer)
-
-    def _iterate(self, this: pacing.Pass) -> None:
-        limit, info = self._probe.plan.settings.batches, self._variant.info
-        whole = self._outer is self._variant.loader and not self._probe.plan.passes
-        if limit and whole and info.length is not None and info.length == limit:
+    def _iterate(
+        self, outer: Any, this: pacing.Pass, held: collections.deque[Any]
+    ) -> Iterator[None]:
+        """Pauses after each batch."""
+        settings, variant = self._plan.settings, this.variant
+        limit = settings.batches
+        whole = outer is variant.loader and not self._plan.passes
+        if limit and whole and variant.info.length == limit:
             limit += 1  # so that the end is seen
-        this.start(self._start)
+
+        def start() -> Any:
+            is_first = not this.epoch and variant.info.number not in self._started_early
+            if is_first or self._plan.passes:
+                variant.restart_kept_iterators()
+            return iter(outer)
+
+        iterator = this.start(start)
+        # Every loader of the stage starts before any is read, as under zip(). A forked worker keeps
+        # alive each batch that the trainer held at the fork, and how many that is would vary.
+        yield
         while this.batches != limit:
             try:
-                batch = this.next()
+                held.append(this.next(iterator))
             except StopIteration:
-                this.end(cut_short=False)
-                return
-            self._use(batch)
+                break
+            self._use(held[-1])
+            # `for batch in loader` lets go of the old batch only after torch has ordered another.
+            # A worker may be quicker than that, so the old one stays until the prefetch is full.
             this.hold()
-            # Released before the next is asked for, so that the peak repeats exactly.
-            del batch
-        if crew := self._variant.crew:
+            if len(held) == settings.held:
+                held.popleft()
+            yield
+        else:
             # A crash in a batch that was only prefetched is then seen always, not by chance.
-            self._probe.slot.enter(Phase.LOOP)
-            crew.wait_until_full()
-        this.end(cut_short=True)
+            self._pacer.wait_for_prefetch()
+        del iterator
+        this.end(cut_short=this.batches == limit)
 
     def _use(self, batch: Any) -> None:
         if self._kept < self._job.keep:
@@ -114,18 +192,18 @@ class Loop:
             self._probe.report(Phase.CALLBACK, error, pickled=data)
             raise CallbackFailed from None
 
-    def _before_epoch(self, epoch: int) -> None:
+    def _before_epoch(self, outer: Any, variant: Variant, epoch: int) -> None:
         if not self._job.before_epoch:
             return
-        plan, roots = self._probe.plan, self._variant.roots
+        plan, roots = self._plan, variant.roots
         revert = plan.experiment.revert
-        watched = epoch == 1 and plan.record and (self._variant.info.persistent or revert)
+        watched = epoch == 1 and plan.record and (variant.info.persistent or revert)
         before = snapshot.take(roots, copies=revert) if watched else {}
-        self._call(self._job.before_epoch, self._outer, epoch)
+        self._call(self._job.before_epoch, outer, epoch)
         after = snapshot.take(roots) if watched else {}
         if paths := snapshot.changed(before, after):
             if revert:
                 snapshot.undo(before, paths)
             digests = {path: after[path].digest for path in paths}
             shown = {path: f"{before[path].shown} -> {after[path].shown}" for path in paths}
-            self._probe.emit(Attributes(Place(epoch=epoch), digests, shown))
+            self._probe.emit(Attributes(Place(variant.info.number, epoch), digests, shown))

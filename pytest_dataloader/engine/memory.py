@@ -80,12 +80,11 @@ class Container:
     #: The processes outside the run that share its inherited pages.
     relatives: tuple[int, ...] = ()
     correction: int = 0
-    forked_workers: bool = False
 
     @classmethod
-    def around_this_process(cls, forked_workers: bool) -> Container:
+    def around_this_process(cls) -> Container:
         correction = runtime_heap() - read(os.getpid()).heap_share
-        return cls((os.getpid(),), correction, forked_workers)
+        return cls((os.getpid(),), correction)
 
     def total(self, channel: Channel, inherited: int, shared: int, pinned: int) -> MemoryTotal:
         # A fork or an exit during the count shifts every share, and pages then count twice.
@@ -101,18 +100,19 @@ class Container:
         return sum(read(pid).heap_share for pid in self.relatives)
 
     def _parts(self, channel: Channel, base: int) -> dict[int, int]:
-        parts = {-1: base}
+        # Workers of several loaders have the same ids, and are added up.
+        parts = collections.Counter({-1: base})
         for number, slot in channel.active().items():
             reading = read(slot.pid)
             if number == TRAINER:
                 parts[-1] += reading.heap_share
-            elif self.forked_workers:
+            elif slot.is_fork:
                 # Pages that a fork shares were made by the trainer, so they are put down to it.
-                parts[slot.worker] = reading.heap_private
+                parts[slot.worker] += reading.heap_private
                 parts[-1] += reading.heap_share - reading.heap_private
             else:
-                parts[slot.worker] = reading.heap
-        return parts
+                parts[slot.worker] += reading.heap
+        return dict(parts)
 
 
 def _measure(value: Any, depth: int = 0) -> tuple[float, float]:

@@ -5,19 +5,25 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ..model.errors import UsageError
 from ..model.events import Note, PassDone, Phase, SamplerCost, SharedOffsets, ShmFull, ShmUse
 from ..shm.emulated import semaphore_bytes
-from . import descriptors, internals, memory, probe, structure
+from . import crew, descriptors, internals, memory, probe, structure
 from .graph import is_tensor, walk
 from .sharing import NO_SPACE
 from .variant import Variant
 
 #: Adding up the container's memory may take at most one part in this many of the time.
 _MEMORY_SHARE = 4
+#: With no limit to check, a worker that makes no progress is waited for no longer than this.
+_SHORT_PATIENCE = 2.0
+#: Only a sampler that takes this many bytes is asked for its length, which runs the user's code.
+_COSTLY_SAMPLER = 2**24
 
 
 class Pacer:
@@ -25,11 +31,47 @@ class Pacer:
 
     def __init__(self, container: memory.Container) -> None:
         self.probe = probe.current()
-        self.delivered = 0
         self.container = container
         self.current: Pass | None = None
+        #: The passes that have begun, and have neither ended nor been dropped.
+        self.open: list[Pass] = []
+        self.waits = True
+        #: The shared memory that was in use before the first loader started.
+        self.before_loading: int | None = None
+        #: Bytes of pinned memory, by loader. One that a line builds again reuses the blocks.
+        self.pinned: Counter[object] = Counter()
+        self._variants: dict[int, Variant] = {}
         internals.around_next_index(self._next_index)
         internals.around_reraise(self._reraise)
+
+    def prepare(self, loader: Any, number: int) -> None:
+        """Sets up a script's loader. What its loop holds is measured, where that can be done."""
+        variant = self._variants[number] = Variant(loader, number, default_workers=0)
+        held = 2 if self.probe.plan.backend == "estimated" else 1
+        variant.info = replace(variant.info, held=held, stage=number)
+
+    def forget(self, number: int) -> None:
+        self._variants.pop(number, None)
+
+    def new_pass(self, loader: Any, number: int, epoch: int) -> Pass:
+        variant = self._variants[number]
+        if self.open:
+            variant.info = replace(variant.info, stage=self.open[0].variant.info.stage)
+        return Pass(self, variant, epoch)
+
+    def wait_for_prefetch(self) -> None:
+        """A worker may itself be waiting for the loop, so this gives up, once and for all."""
+        if not self.waits:
+            return
+        plan = self.probe.plan
+        patience = plan.settings.stall / 2
+        self.probe.slot.enter(Phase.LOOP)
+        self.waits = crew.wait_until_full(
+            patience if plan.paced else min(patience, _SHORT_PATIENCE)
+        )
+        self.probe.slot.enter(Phase.CALLBACK)
+        if not self.waits:
+            self.probe.emit(Note("stopped_pacing", True))
 
     def _reraise(self, real: Callable[..., Any], wrapper: Any) -> Any:
         if not self.probe.in_worker:
@@ -58,6 +100,9 @@ class Pacer:
             this.slot.enter(Phase.LOOP)
 
     def _report_sampler(self, variant: Variant, grown: int) -> None:
+        if grown < _COSTLY_SAMPLER:
+            self.probe.emit(SamplerCost(type(variant.sampler).__name__, None, grown))
+            return
         length = None
         with contextlib.suppress(Exception):
             drawn_from = variant.sampler is variant.loader.sampler
@@ -71,7 +116,7 @@ class Pass:
     def __init__(self, pacer: Pacer, variant: Variant, epoch: int) -> None:
         self._pacer, self._probe, self.variant = pacer, pacer.probe, variant
         self.epoch, self.batches, self.drawn = epoch, 0, False
-        self.iterator: Any = None
+        self.loader = variant.loader
         self._first_at = self._last_at = self._measure_after = 0.0
         self._pinned = 0
         self._offsets: dict[str, int] = {}
@@ -79,56 +124,66 @@ class Pass:
     def _take_over(self) -> None:
         slot = self._probe.slot
         self._pacer.current = self
-        self._probe.roots = {**self.variant.roots, "loader": self.variant.loader}
+        self._probe.roots = {**self.variant.roots, "loader": self.loader}
         slot.loader, slot.epoch = self.variant.info.number, self.epoch
         slot.enter(Phase.LOOP)
 
-    def start(self, iterate: Callable[[], Any]) -> None:
+    def start(self, iterate: Callable[[], Any]) -> Any:
         self._take_over()
-        if crew := self.variant.crew:
-            crew.epoch = self.epoch
-            crew.forget_finished()
-            if self._probe.plan.record and self._probe.plan.cell.start == "fork":
-                self._offsets = descriptors.offsets(self.variant.roots)
-        self.iterator = iterate()
+        this, variant = self._probe, self.variant
+        if variant.crew:
+            start = variant.crew.begin_epoch(self.epoch)
+            variant.info = replace(variant.info, start=start)
+            if this.plan.record and start == "fork":
+                self._offsets = descriptors.offsets(variant.roots)
+        this.emit(variant.info)
+        if this.plan.paced and self._pacer.before_loading is None:
+            self._pacer.before_loading = this.sharing.meter.used() or 0
+        self._pacer.open.append(self)
+        iterator = iterate()
+        this.slot.enter(Phase.CALLBACK)
+        return iterator
 
-    def next(self) -> Any:
+    def next(self, iterator: Any) -> Any:
+        this, info = self._probe, self.variant.info
         if self._pacer.current is not self:
-            self._probe.emit(Note("current", self.variant.info.number))
+            this.emit(Note("current", info.number))
         self._take_over()
-        batch = next(self.iterator)
+        batch = next(iterator)
         self._last_at = time.monotonic()
         if not self.batches:
             self._first_at = self._last_at
             self._check_workers()
         self.batches += 1
-        self._pacer.delivered += 1
-        self._probe.emit(Note("delivered", self._pacer.delivered))
-        if self.variant.info.pin_memory and self._probe.plan.memory_limit:
-            self._pinned = max(self._pinned, structure.nbytes(batch))
-        self._probe.slot.warmed = True
-        self._probe.slot.enter(Phase.CALLBACK)
+        this.emit(Note("batch_from", info.number))
+        if info.pin_memory and this.plan.memory_limit:
+            self._pinned = max(self._pinned, structure.pinned_bytes(batch))
+        this.slot.warmed = True
+        this.slot.enter(Phase.CALLBACK)
         return batch
 
     def _check_workers(self) -> None:
-        crew, info = self.variant.crew, self.variant.info
-        if crew and crew.started < info.workers:
+        workers, info = self.variant.crew, self.variant.info
+        if not workers or workers.started >= info.workers:
+            return
+        shortfall = f"{info.name} started {workers.started} of the {info.workers} workers asked for"
+        if not self._probe.ticket.in_script:
             raise UsageError(
-                f"{info.name} started {crew.started} of the {info.workers} workers asked for, so "
-                "it cannot be varied: check its dataset, or a plain DataLoader over it"
+                f"{shortfall}, so it cannot be varied: check its dataset, or a plain DataLoader "
+                "over it"
             )
+        self._probe.caveat(shortfall)
 
     def hold(self) -> None:
         """The slow step: lets every worker fill its prefetch, then reads the meters.
 
-        With no limit to check, only the first batch waits, so that workers run side by side.
+        With no limit to check, only the first batches wait, so that workers run side by side.
         """
-        this, crew = self._probe, self.variant.crew
-        plan = this.plan
-        waits = plan.paced or (self.batches == 1 and plan.backend is not None and not plan.timed)
-        if waits and crew:
-            this.slot.enter(Phase.LOOP)
-            crew.wait_until_full()
+        this, plan = self._probe, self._probe.plan
+        is_early = self.batches <= max(2, plan.settings.held)
+        waits = plan.paced or (is_early and plan.backend is not None and not plan.timed)
+        if waits:
+            self._pacer.wait_for_prefetch()
         used = this.sharing.meter.used() if waits or plan.backend == "tmpfs" else None
         if self.batches == 1 and plan.backend:
             self._report_base()
@@ -141,7 +196,7 @@ class Pass:
 
     def _report_base(self) -> None:
         this = self._probe
-        pickled = self.variant.crew and this.plan.cell.start != "fork"
+        pickled = self.variant.crew and self.variant.info.start != "fork"
         roots = self.variant.roots
         held = [
             (path, value)
@@ -150,14 +205,17 @@ class Pass:
             and (value.is_shared() or (pickled and this.plan.backend != "tmpfs"))
         ]
         tensors = structure.tensors_among(held)
-        base = structure.shared_bytes(tensors) + semaphore_bytes(self.variant.info.workers)
+        base = max(structure.shared_bytes(tensors), self._pacer.before_loading or 0)
+        base += semaphore_bytes(self.variant.info.workers)
         this.emit(ShmUse(time.time(), 0, base, tensors, repeatable=False))
 
     def _check_memory(self, shared: int) -> None:
         began, this, info = time.monotonic(), self._probe, self.variant.info
-        real_pinning = self.variant.loader.pin_memory
-        # Pinned batches that are real are in the trainer's heap already.
-        pinned = 0 if real_pinning else self._pinned * info.in_flight
+        # Pinned batches are no part of the heap, and torch keeps their blocks for reuse.
+        pinned_by = self._pacer.pinned
+        lines = info.built_at or info.number
+        pinned_by[lines] = max(pinned_by[lines], self._pinned * info.in_flight)
+        pinned = pinned_by.total()
         total = self._pacer.container.total(this.channel, info.inherited_bytes, shared, pinned)
         this.emit(total)
         while total.total > (this.plan.memory_limit or 0):
@@ -173,5 +231,14 @@ class Pass:
             this.emit(SharedOffsets(tuple(moved)))
         seconds = self._last_at - self._first_at
         this.emit(PassDone(self.variant.info.number, self.epoch, self.batches, cut_short, seconds))
-        self.iterator = None
+        crew.report_bad_exits()
+        self.drop()
         this.slot.enter(Phase.CALLBACK)
+
+    def drop(self) -> None:
+        """Lets go of the loader, so that it lives no longer than in training."""
+        if self in self._pacer.open:
+            self._pacer.open.remove(self)
+        if self._pacer.current is self:
+            self._probe.roots = dict(self.variant.roots)
+        self.loader = None

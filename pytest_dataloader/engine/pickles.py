@@ -16,11 +16,22 @@ from typing import Any
 from ..model.events import Culprit, Frame
 from . import internals
 from .capture import describe
-from .graph import ATOMS, edges, is_a, is_array, is_tensor, qualified, safe_repr, type_name
+from .graph import (
+    ATOMS,
+    attributes,
+    edges,
+    is_a,
+    is_array,
+    is_tensor,
+    qualified,
+    safe_repr,
+    type_name,
+)
 
 _OBJECTS = 500_000
 _CULPRITS = 20
 _PATH = 300
+_FORK_LOCK = "SemLock created in a fork context"
 
 
 class _Sink:
@@ -44,7 +55,7 @@ class _OneLevel(ForkingPickler):
         return 0
 
 
-def _try_alone(value: Any) -> tuple[list[Any], Exception | None]:
+def _try_alone(value: Any, met: Exception | None) -> tuple[list[Any], Exception | None]:
     """What pickle would go on to, and its error for this object itself."""
     pickler = _OneLevel()
     try:
@@ -59,7 +70,11 @@ def _try_alone(value: Any) -> tuple[list[Any], Exception | None]:
         allowed_at_start = type(value).__module__.startswith("multiprocessing.") and any(
             words in str(error) for words in ("through inheritance", "security reasons")
         )
-        return [], None if allowed_at_start else error
+        if not allowed_at_start:
+            return [], error
+        if _FORK_LOCK in str(met) and attributes(value).get("_is_fork_ctx"):
+            return [], met
+        return list(attributes(value).values()) if _FORK_LOCK in str(met) else [], None
     return pickler.held, None
 
 
@@ -75,7 +90,8 @@ def _culprit(path: str, value: Any, error: Exception) -> Culprit:
     return Culprit(path, kind, message)
 
 
-def find_culprits(roots: Mapping[str, Any]) -> tuple[Culprit, ...]:
+def find_culprits(roots: Mapping[str, Any], met: Exception | None = None) -> tuple[Culprit, ...]:
+    """`met` is the error of the real pickling, which tells of faults that show only there."""
     # `names` are those that an owner gives its parts. They pass down through the nameless
     # tuples and dicts that pickle makes of the owner's state.
     queue: collections.deque[tuple[str, Any, dict[int, str] | None]]
@@ -87,7 +103,7 @@ def find_culprits(roots: Mapping[str, Any]) -> tuple[Culprit, ...]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        held, error = _try_alone(value)
+        held, error = _try_alone(value, met)
         if error:
             found.append(_culprit(path, value, error))
         if not held:

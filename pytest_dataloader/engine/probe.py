@@ -19,8 +19,12 @@ from .channel import TRAINER, Channel
 from .graph import walk
 from .structure import shared_bytes, tensors_among
 
-#: Asks a process for its stack, and for what holds its memory.
-DUMP_STACK, REPORT_MEMORY = signal.SIGUSR1, signal.SIGUSR2
+#: Ask a process for its stack, and for what holds its memory. Training code uses the two user
+#: signals, for checkpoints under SLURM, so those serve only where there are no real-time ones.
+if hasattr(signal, "SIGRTMIN"):
+    DUMP_STACK, REPORT_MEMORY = signal.SIGRTMIN + 11, signal.SIGRTMIN + 12
+else:
+    DUMP_STACK, REPORT_MEMORY = signal.SIGUSR1, signal.SIGUSR2
 exit_now = os._exit
 
 
@@ -36,6 +40,10 @@ class Ticket:
     place: Place = field(default_factory=Place)
     has_before_epoch: bool = False
     in_script: bool = False
+    #: How this worker was started.
+    start: str | None = None
+    #: The trainer may lack an OpenMP pool that it would have in training.
+    lost_openmp: bool = False
 
 
 class Probe:
@@ -44,7 +52,7 @@ class Probe:
         self.emit = channel.emit
         self.in_worker = ticket.slot != TRAINER
         self.slot = channel.slot(ticket.slot)
-        self.slot.pid = os.getpid()
+        self.pid = self.slot.pid = os.getpid()
         self.sharing = sharing.Sharing(channel, self.plan, self._report_full)
         #: The user's objects that this process loads from, by name.
         self.roots: dict[str, Any] = {}
@@ -58,6 +66,11 @@ class Probe:
         faulthandler.register(DUMP_STACK, self._stack, all_threads=True)
         if self.plan.memory_limit:
             signal.signal(REPORT_MEMORY, lambda *_: self.report_memory(explain=True))
+
+    @property
+    def descriptors(self) -> list[int]:
+        """Those that the plugin holds open in this process."""
+        return [self._stack, *self.channel.descriptors(), *self.sharing.descriptors()]
 
     def close(self) -> None:
         self.sharing.close()
@@ -86,7 +99,7 @@ class Probe:
     def report_cuda(self, batch: Any, indices: tuple[Any, ...]) -> None:
         if self.in_worker and (watcher := cuda.watcher):
             on_gpu, frames = watcher.field_on_gpu(batch), watcher.first_use
-            if on_gpu or (frames and self.plan.cell.start == "fork"):
+            if on_gpu or (frames and self.ticket.start == "fork"):
                 self.emit(
                     CudaUse(self.slot.place, frames or (), on_gpu, indices, watcher.simulated)
                 )
@@ -126,12 +139,17 @@ def current() -> Probe:
     return _current
 
 
+def is_attached() -> bool:
+    """A fork has its parent's probe, and none of its own."""
+    return _current is not None and _current.pid == os.getpid()
+
+
 def attach(ticket: Ticket) -> bool:
     """Makes this process's probe. True if the process is new, and has no hooks from a parent."""
     global _current
     inherited = _current
     _current = Probe(ticket, inherited.channel if inherited else Channel(ticket.folder))
-    cuda.watch(ticket.plan.settings.cuda, ticket.gpu)
+    cuda.watch(ticket.plan.settings.cuda, ticket.gpu, _note_simulation)
     if inherited:
         inherited.close()
         return False
@@ -139,6 +157,10 @@ def attach(ticket: Ticket) -> bool:
     os._exit = lambda code: current().exit_with_stack(code)  # type: ignore[assignment]
     sys.excepthook = _report_uncaught
     return True
+
+
+def _note_simulation() -> None:
+    current().emit(Note("cuda_was_simulated", True))
 
 
 def _report_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:

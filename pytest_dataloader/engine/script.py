@@ -1,30 +1,63 @@
-"""Runs an unchanged training script as the trainer, and watches each loader that it iterates."""
+"""Runs an unchanged training script as the trainer, and meets each loader that it iterates."""
 
 from __future__ import annotations
 
-import multiprocessing
+import contextlib
 import os
 import runpy
 import sys
+import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
 
-import torch.multiprocessing
-from torch.utils.data import DataLoader
+from ..model.events import Note
+from ..model.plan import Plan, Script
+from . import iteration, sources
+from .budget import Account, Budget, WriteGuard
+from .channel import Channel
 
-from ..model.events import Phase
-from ..model.plan import Script
-from . import pacing, probe
-from .iteration import note_builders
-from .variant import Variant
+
+class Pass(Protocol):
+    """One iteration over a loader."""
+
+    batches: int
+
+    def start(self, iterate: Callable[[], Any]) -> Any: ...
+    def next(self, iterator: Any) -> Any: ...
+    def hold(self) -> None: ...
+    def end(self, cut_short: bool) -> None: ...
+    def drop(self) -> None: ...
+
+
+class Observer(Protocol):
+    """Sets a script's loaders up for the cell, with taps or without."""
+
+    def prepare(self, loader: Any, number: int) -> None: ...
+    def forget(self, number: int) -> None: ...
+    def new_pass(self, loader: Any, number: int, epoch: int) -> Pass: ...
+
+
+@dataclass
+class _Seen:
+    number: int
+    account: Account
+    passes: int = 0
+    #: Its `__iter__` or `__next__` is running, so a hook that fires now is that of a base class.
+    is_busy: bool = False
+
+
+class _EpochCut(StopIteration):
+    """Ends an epoch after `batches`."""
 
 
 class _Iterator:
-    """Stands in for torch's iterator, to pace the script and to stop it."""
+    """Stands in for the loader's iterator, to pace the script and to end its epochs."""
 
-    def __init__(self, this: pacing.Pass, runner: Runner) -> None:
-        self._pass, self._runner, self._real = this, runner, this.iterator
-        self._open = True
+    def __init__(self, real: Any, this: Pass, seen: _Seen, runner: Runner) -> None:
+        self._real, self._pass, self._seen, self._runner = real, this, seen, runner
+        self._is_open, self._was_cut = True, False
+        seen.account.open_passes += 1
 
     def __iter__(self) -> _Iterator:
         return self
@@ -35,77 +68,163 @@ class _Iterator:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
+    def __del__(self) -> None:
+        if self._is_open:
+            self._close()
+            self._pass.drop()
+
+    def _close(self) -> None:
+        self._is_open = False
+        self._seen.account.open_passes -= 1
+
     def __next__(self) -> Any:
-        if not self._open:
+        if self._was_cut:
+            raise _EpochCut
+        if not self._is_open:
             return next(self._real)
-        if self._pass.batches:
-            self._pass.hold()
-        self._runner.stop_if_due(self._pass)
+        if self._pass.batches == self._runner.batches:
+            self._was_cut = True
+            self._close()
+            self._pass.end(cut_short=True)
+            self._runner.note_cut()
+            raise _EpochCut
+        self._seen.is_busy = True
         try:
-            return self._pass.next()
+            batch = self._pass.next(self._real)
+            # The script still holds what it held before, so this is the worst moment of its loop.
+            self._pass.hold()
         except StopIteration:
-            self._open = False
+            self._close()
             self._pass.end(cut_short=False)
             raise
+        finally:
+            self._seen.is_busy = False
+        self._runner.budget.count(self._seen.account)
+        return batch
 
 
 class Runner:
     def __init__(
-        self,
-        script: Script,
-        pacer: pacing.Pacer,
-        finish: Callable[[], NoReturn],
-        take_over: Callable[[Any], NoReturn],
+        self, plan: Plan, channel: Channel, observer: Observer, finish: Callable[[], NoReturn]
     ) -> None:
-        """`take_over` is given the loader that `script.focus` names."""
-        self._script, self._pacer, self._finish, self._take_over = script, pacer, finish, take_over
-        self._probe = probe.current()
-        self._variants: dict[int, Variant] = {}
-        self._epochs: dict[int, int] = {}
-        self._seen: list[Any] = []
-        self._real_iter = DataLoader.__iter__
+        self.batches, self.budget = plan.settings.batches, Budget(plan.settings)
+        self._channel, self._observer, self._finish = channel, observer, finish
+        self._pid = os.getpid()
+        self._hooks = contextlib.ExitStack()
+        self._guard: WriteGuard | None = None
+        self._focus: tuple[int, Callable[[Any], NoReturn]] | None = None
+        # No loader is kept alive here, since its persistent workers would live on with it.
+        self._seen: dict[int, _Seen] = {}
+        self._count = 0
+        self._built: list[weakref.ref[Any]] = []
+        self._datasets_read: set[int] = set()
+        self._inheritable: dict[object, Account] = {}
 
-    def run(self) -> None:
-        note_builders()
-        DataLoader.__iter__ = lambda loader: self._iterate(loader)
-        # The cell has chosen.
-        for module in (multiprocessing, torch.multiprocessing):
-            setattr(module, "set_start_method", lambda *args, **kwargs: None)  # noqa: B010
-        path = os.path.abspath(self._script.path)
-        sys.argv[:] = [path, *self._script.args]
+    def focus_on(self, number: int, take_over: Callable[[Any], NoReturn]) -> None:
+        """Stops the script where it would iterate this loader, and hands the loader over."""
+        self._focus = number, take_over
+
+    def run(self, script: Script) -> None:
+        hooks = self._hooks
+        hooks.enter_context(iteration.noting_builders(self._note_built))
+        hooks.enter_context(iteration.hooked("__iter__", self._iterate))
+        # StatefulDataLoader.state_dict() starts the workers through this, before any iteration.
+        hooks.enter_context(iteration.hooked("_get_iterator", self._start_workers))
+        path = os.path.abspath(script.path)
+        sys.argv[:] = [path, *script.args]
         sys.path.insert(0, os.path.dirname(path))
         try:
             runpy.run_path(path, run_name="__main__")
         except SystemExit as leaving:
             if leaving.code not in (0, None):
                 raise
+        except Exception as error:
+            if isinstance(error, _EpochCut) or isinstance(error.__cause__, _EpochCut):
+                self._stop("ask for more batches")
+            raise
+        finally:
+            self._stop_guarding()
 
-    def _iterate(self, loader: Any) -> Any:
-        loading = self._probe.slot.phase in (Phase.FETCH, Phase.COLLATE)
-        if probe.current() is not self._probe or loading:
-            return self._real_iter(loader)
-        if not any(loader is seen for seen in self._seen):
-            number = len(self._seen)
-            self._seen.append(loader)
-            if number == self._script.focus:
-                DataLoader.__iter__ = self._real_iter
-                self._take_over(loader)
-        if self._script.focus is not None:
-            return self._real_iter(loader)
-        if id(loader) not in self._variants:
-            self._variants[id(loader)] = Variant(loader, len(self._variants), default_workers=0)
-        variant = self._variants[id(loader)]
-        epoch = self._epochs[id(loader)] = self._epochs.get(id(loader), -1) + 1
-        self._probe.emit(variant.info)
-        this = pacing.Pass(self._pacer, variant, epoch)
-        this.start(lambda: self._real_iter(loader))
-        self._probe.slot.enter(Phase.CALLBACK)
-        return _Iterator(this, self)
+    def _note_built(self, loader: Any) -> None:
+        self._built = [each for each in self._built if each() is not None]
+        self._built.append(weakref.ref(loader))
 
-    def stop_if_due(self, this: pacing.Pass) -> None:
-        settings = self._probe.plan.settings
-        due = settings.batches and self._pacer.delivered >= settings.batches * settings.epochs
-        if due:
-            this.end(cut_short=True)
-            # Not by an exception: a `finally` in the script would save a half-trained model.
-            self._finish()
+    def _meet(self, loader: Any) -> _Seen | None:
+        """None for a call that is not the script's own."""
+        if os.getpid() != self._pid or not sources.is_loader(loader) or iteration.is_fetching():
+            return None
+        if id(loader) not in self._seen:
+            # A script may build a new loader for each epoch, and each goes on where the last ended.
+            lines = iteration.building_stack(loader), type(loader.dataset)
+            account = self._inheritable.pop(lines, None) or self._new_account()
+            self._seen[id(loader)] = _Seen(self._count, account)
+            weakref.finalize(loader, self._forget, id(loader), lines).atexit = False
+            self._datasets_read.add(id(loader.dataset))
+            self._count += 1
+            self._observer.prepare(loader, self._count - 1)
+        seen = self._seen[id(loader)]
+        return None if seen.is_busy else seen
+
+    def _new_account(self) -> Account:
+        self.budget.accounts.append(Account())
+        return self.budget.accounts[-1]
+
+    def _forget(self, key: int, lines: object) -> None:
+        seen = self._seen.pop(key)
+        self._inheritable[lines] = seen.account
+        self._observer.forget(seen.number)
+
+    def _start(self, loader: Any, seen: _Seen, real: Callable[[], Any]) -> tuple[Pass, Any]:
+        this = self._observer.new_pass(loader, seen.number, seen.passes)
+        seen.is_busy = True
+        try:
+            return this, this.start(real)
+        finally:
+            seen.is_busy = False
+
+    def _start_workers(self, loader: Any, real: Callable[[], Any]) -> Any:
+        if not (seen := self._meet(loader)):
+            return real()
+        this, iterator = self._start(loader, seen, real)
+        this.drop()
+        return iterator
+
+    def _iterate(self, loader: Any, real: Callable[[], Any]) -> Any:
+        if iteration.is_being_built(loader):
+            return self._start_workers(loader, real)
+        if not (seen := self._meet(loader)):
+            return real()
+        if self._focus and self._focus[0] == seen.number:
+            self._hooks.close()
+            self._stop_guarding()
+            self._focus[1](loader)
+        if not self.budget.may_begin(seen.account):
+            self._stop("begin another epoch")
+        this, iterator = self._start(loader, seen, real)
+        seen.passes += 1
+        return _Iterator(iterator, this, seen, self)
+
+    def note_cut(self) -> None:
+        self._guard = self._guard or WriteGuard(self._channel.folder, self._is_loading, self._stop)
+
+    def _is_loading(self) -> bool:
+        return any(seen.is_busy for seen in list(self._seen.values()))
+
+    def _stop_guarding(self) -> None:
+        if self._guard:
+            self._guard.is_on = False
+
+    def _stop(self, deed: str) -> NoReturn:
+        """Not by an exception: a `finally` in the script would save a half-trained model."""
+        self._stop_guarding()
+        self._channel.emit(Note("stopped_early", True))
+        for loader in (each() for each in self._built):
+            if sources.is_loader(loader) and id(loader.dataset) not in self._datasets_read:  # type: ignore[union-attr]
+                frame = iteration.built_at(loader)
+                where = f"{os.path.basename(frame.file)}:{frame.line}" if frame else "a library"
+                caveat = (
+                    f"the loader built at {where} was not reached: the script was stopped where "
+                    f"it would {deed}"
+                )
+                self._channel.emit(Note("caveats", caveat))
+        self._finish()

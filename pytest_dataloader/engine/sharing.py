@@ -54,9 +54,12 @@ class Sharing:
         #: `batch` is the record of the batch that this thread is making or sending.
         self.thread = threading.local()
 
+    def descriptors(self) -> list[int]:
+        return [] if self._lock is None else [self._lock]
+
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
+        for descriptor in self.descriptors():
+            os.close(descriptor)
 
     @contextlib.contextmanager
     def _allocating(self, size: int) -> Iterator[None]:

@@ -6,6 +6,7 @@ import itertools
 import math
 import sys
 import zlib
+from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -21,27 +22,65 @@ _DEPTH = 8
 _ELEMENTS = 4096
 _FIELDS = 64
 _ROWS = 256
+_LONGEST = 2048
+
+
+def _items(sequence: Any, most: int | None = None) -> list[Any]:
+    """Of a list or a tuple, past any methods of a subclass."""
+    kind: Any = list if is_a(sequence, list) else tuple
+    return list(itertools.islice(kind.__iter__(sequence), most))
+
+
+def length_of(value: Any) -> int:
+    kind: Any = next(each for each in (list, tuple, dict, str, bytes) if is_a(value, each))
+    return int(kind.__len__(value))
+
+
+def _keyed(fields: Any) -> Iterable[Edge]:
+    return ((f"[{safe_repr(key)}]", item) for key, item in dict.items(fields))
 
 
 def _parts(value: Any, objects: bool) -> Iterable[Edge] | None:
+    """Runs none of the value's own methods: one may load a field, or hand it over only once."""
     if is_a(value, ATOMS) or is_tensor(value) or is_array(value) or _is_image(value):
         return None
-    if is_a(value, tuple) and hasattr(value, "_fields"):
-        return ((f".{name}", item) for name, item in zip(value._fields, value, strict=False))
     if is_a(value, (list, tuple)):
+        head = _items(value, 9)
+        if type(names := getattr(type(value), "_fields", None)) is tuple:
+            return ((f".{name}", item) for name, item in zip(names, _items(value), strict=False))
         # A long list of numbers, such as token ids, is one field.
-        if len(value) > 8 and all(is_a(item, ATOMS) for item in value[:9]):
+        if len(head) > 8 and all(is_a(item, ATOMS) for item in head):
             return None
-        return ((f"[{position}]", item) for position, item in enumerate(value))
-    if is_a(value, Mapping):
-        return ((f"[{safe_repr(key)}]", item) for key, item in value.items())
-    if hasattr(type(value), "to_dict") and hasattr(type(value), "stores"):  # a graph
-        return ((f".{key}", item) for key, item in value.to_dict().items())
-    own = attributes(value) if objects and not callable(value) else None
-    return ((f".{name}", item) for name, item in own.items()) if own else None
+        return ((f"[{position}]", item) for position, item in enumerate(_items(value, _LONGEST)))
+    if is_a(value, dict):
+        return _keyed(value)
+    own = attributes(value)
+    if is_a(value, UserDict) and is_a(own.get("data"), dict):
+        return _keyed(own["data"])
+    if (graph := _graph_fields(own)) is not None:
+        return graph
+    is_record = is_a(value, Mapping) or (objects and not callable(value))
+    return ((f".{name}", item) for name, item in own.items()) if own and is_record else None
 
 
-def leaves(value: Any, path: str = "", limit: int = 2048, objects: bool = True) -> list[Edge]:
+def _graph_fields(own: dict[str, Any]) -> list[Edge] | None:
+    """A PyG graph keeps its fields in stores: its own, and one for each type of node and edge."""
+
+    def fields(store: Any) -> Iterable[tuple[str, Any]]:
+        mapping = attributes(store).get("_mapping")
+        return dict.items(mapping) if type(mapping) is dict else ()
+
+    store = own.get("_store", own.get("_global_store"))
+    if not type(store).__module__.startswith("torch_geometric."):
+        return None
+    found = [(f".{name}", item) for name, item in fields(store)]
+    for stores in ("_node_store_dict", "_edge_store_dict"):
+        for step, typed in _keyed(own.get(stores, {})):
+            found += [(f"{step}.{name}", item) for name, item in fields(typed)]
+    return found
+
+
+def leaves(value: Any, path: str = "", limit: int = _LONGEST, objects: bool = True) -> list[Edge]:
     """The fields of a sample or batch, each with its expression."""
     visits = itertools.count()
 
@@ -96,12 +135,24 @@ def nbytes(sample: Any) -> int:
     total = 0
     for _, value in leaves(sample, limit=_FIELDS):
         if is_tensor(value):
-            total += value.numel() * value.element_size()
+            with internals.unobserved():
+                total += value.numel() * value.element_size()
         elif is_array(value):
-            total += value.nbytes
+            total += _plain_array(value).nbytes
         elif is_a(value, (list, str, bytes)):
-            total += len(value)
+            total += length_of(value)
     return total
+
+
+def pinned_bytes(batch: Any) -> int:
+    """torch pins each tensor by itself, in a block whose size is a power of two."""
+    sizes = (tensor.bytes for tensor in tensors_among(leaves(batch)))
+    return sum(1 << (size - 1).bit_length() for size in sizes if size)
+
+
+def _plain_array(value: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    return numpy.asarray(value) if is_a(value, numpy.ndarray) else value
 
 
 def _crc(*parts: object) -> int:
@@ -142,9 +193,11 @@ def fingerprint(value: Any) -> Print:
 
 def _fingerprint(value: Any) -> Print:
     if is_tensor(value):
+        if internals.has_own_operators(value):
+            return Print(0, "opaque", type(value).__name__)
         # Each kind of operation costs a new process page faults, so none is done without need.
         is_plain = type(value) is torch.Tensor and not value.requires_grad
-        tensor = value if is_plain else value.as_subclass(torch.Tensor).detach()
+        tensor = value if is_plain else torch.Tensor.as_subclass(value, torch.Tensor).detach()
         if tensor.is_nested:
             tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
         elif tensor.layout != torch.strided:
@@ -154,6 +207,7 @@ def _fingerprint(value: Any) -> Print:
             flat = flat[::stride]
         return _of_numbers(tuple(tensor.shape), tensor.dtype, flat.tolist())
     if is_array(value) and not is_a(value, (str, bytes)):
+        value = _plain_array(value)
         values = value.reshape(-1)[:: _stride(value.size)].tolist()
         if value.dtype.kind == "O":
             values = [fingerprint(item).digest for item in values]
@@ -161,15 +215,15 @@ def _fingerprint(value: Any) -> Print:
     if is_a(value, (bool, int, float, complex)):
         return _of_numbers((), "", [value])
     if is_a(value, (list, tuple)):
-        values = [v if is_a(v, ATOMS) else fingerprint(v).digest for v in value[:_ELEMENTS]]
-        return _of_numbers((len(value),), "", values)
+        values = [v if is_a(v, ATOMS) else fingerprint(v).digest for v in _items(value, _ELEMENTS)]
+        return _of_numbers((length_of(value),), "", values)
     if _is_image(value):
         # Decoding here would hide, or move, an error that belongs to the user's run.
         pixels = getattr(value, "filename", "") if getattr(value, "tile", None) else value.tobytes()
         return Print(_crc(value.size, value.mode, pixels), "array", f"image {value.size}")
     if is_a(value, (bytes, bytearray)):
         return Print(_crc(bytes(value[:: _stride(len(value))])), "text", safe_repr(value[:40], 40))
-    if is_a(value, (set, frozenset)):
+    if type(value) in (set, frozenset):
         value = sorted(fingerprint(item).digest for item in itertools.islice(value, _ELEMENTS))
     elif not is_a(value, ATOMS) and type(value).__module__.partition(".")[0] not in _PRINTABLE:
         return Print(0, "opaque", type(value).__name__)
@@ -186,7 +240,7 @@ def prints_of(sample: Any, root: str = "sample") -> Prints:
 
 def rows_of(sample: Any) -> list[Prints]:
     """The rows of a sample whose fields all have one leading length, as a batch's do."""
-    if is_a(sample, list) and sample and len({type(item) for item in sample}) == 1:
+    if type(sample) is list and sample and len({type(item) for item in sample}) == 1:
         if not (is_tensor(sample[0]) or is_array(sample[0]) or is_a(sample[0], list)):
             return [prints_of(item, "row") for item in sample[:_ROWS]]
     columns = dict(_columns(sample, "row"))
@@ -201,5 +255,11 @@ def rows_of(sample: Any) -> list[Prints]:
 def _columns(sample: Any, path: str) -> Iterator[Edge]:
     parts = _parts(sample, objects=False)
     for step, item in itertools.islice(parts, _FIELDS) if parts else [("", sample)]:
-        if is_tensor(item) or is_array(item) or is_a(item, list):
+        if is_array(item):
+            yield path + step, _plain_array(item)
+        elif type(item) in (torch.Tensor, list):
             yield path + step, item
+        elif is_tensor(item) and not internals.has_own_operators(item):
+            with internals.unobserved():
+                column = torch.Tensor.as_subclass(item, torch.Tensor)
+            yield path + step, column

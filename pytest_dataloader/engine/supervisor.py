@@ -20,7 +20,7 @@ from ..model.errors import UsageError
 from ..model.events import Prints
 from ..model.plan import Job, Plan, Script
 from ..model.trace import Trace
-from . import cuda, family, fresh, internals, trainer, warden, warm
+from . import cuda, family, fresh, import_effects, internals, openmp, trainer, warden, warm
 from .channel import Channel
 from .memory import Container
 from .output import Relay
@@ -40,6 +40,10 @@ class Host:
     deadline: float | None = None
     progress: Callable[[str], None] | None = None
     relay_output: bool = True
+    #: The trainer that `trainer=auto` stands for, where both can work.
+    usual_trainer: str = "fork"
+    #: Whether a run that overflows /dev/shm is repeated with room, to learn all that it needs.
+    sizes_overflows: bool = True
     #: Kept from one cell of a test to the next, so that a reference run need not be repeated.
     known: dict[str, Prints] = field(default_factory=dict)
 
@@ -98,6 +102,8 @@ def _dismiss(pid: int, line: socket.socket, channel: Channel, plan: Plan) -> Non
     if not warm.has_template():
         family.collect()
     # Warm workers are the template's children. It ends them when their trainer is gone.
+    if plan.warm:
+        warm.template_for(plan.settings.preload).end_leftovers()
     deadline = time.monotonic() + 5
     while plan.warm and any(map(psutil.pid_exists, channel.pids())) and time.monotonic() < deadline:
         time.sleep(0.002)
@@ -109,10 +115,10 @@ def _brief(job: Job, plan: Plan, folder: str) -> trainer.Brief:
         template = warm.template_for(plan.settings.preload)
         template.wait()
         door = template.door.fileno()
-    container = Container(forked_workers=plan.cell.start == "fork")
+    container = Container()
     if plan.memory_limit and not plan.fresh:
         family.collect()  # the last run's warden has a share of this process's pages
-        container = Container.around_this_process(container.forked_workers)
+        container = Container.around_this_process()
     ticket = Ticket(
         folder,
         plan,
@@ -121,7 +127,10 @@ def _brief(job: Job, plan: Plan, folder: str) -> trainer.Brief:
         has_before_epoch=job.before_epoch is not None,
         in_script=isinstance(job.source, Script),
     )
-    return trainer.Brief(ticket, container, door)
+    if plan.fresh:
+        return trainer.Brief(ticket, container, door)
+    effects, openmp_is_safe = import_effects.candidates(), openmp.release_pools()
+    return trainer.Brief(ticket, container, door, effects, openmp_is_safe)
 
 
 def _with_relative(container: Container, warden_pid: int) -> Container:

@@ -8,7 +8,6 @@ import gc
 import importlib
 import os
 import pickle
-import posix
 import resource
 import select
 import signal
@@ -17,8 +16,9 @@ import sys
 from typing import NoReturn
 
 from ..shm import tmpfs
-from . import family, pages
-from .warm import NUMBER, Order
+from . import exiting, family, pages, probe
+from .output import flush_streams
+from .warm import NUMBER, RUN_IS_OVER, Order
 
 
 def main(descriptor: str, *preload: str) -> None:
@@ -61,9 +61,14 @@ def _serve(door: socket.socket) -> None:
             woken.recv(4096)
             _reap(lines)
         if door.fileno() in ready:
-            passed = socket.recv_fds(door, 1, 1)[1]
-            if not passed:
+            message, passed, _, _ = socket.recv_fds(door, 1, 1)
+            if not message:
                 return
+            if message == RUN_IS_OVER:
+                # What a worker started may outlive it, as torch's shared-memory manager must.
+                if _reap(lines):
+                    family.kill_descendants()
+                continue
             line = socket.socket(fileno=passed[0])
             if (pid := os.fork()) == 0:
                 signal.set_wakeup_fd(-1)
@@ -81,21 +86,21 @@ def _kill(pid: int) -> None:
             send(pid, signal.SIGKILL)
 
 
-def _reap(lines: dict[int, socket.socket]) -> None:
-    with contextlib.suppress(ChildProcessError):
-        # Not yet collected, so that its number is still its own when its group is ended.
-        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            _kill(ended.si_pid)
-            status = os.waitpid(ended.si_pid, 0)[1]
-            if line := lines.pop(ended.si_pid, None):
+def _reap(lines: dict[int, socket.socket]) -> bool:
+    """Tells trainers how their workers ended. False if no child is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if line := lines.pop(ended[0], None):
                 with line, contextlib.suppress(OSError):
-                    line.sendall(NUMBER.pack(os.waitstatus_to_exitcode(status)))
-        if not lines:  # and yet there are children, so a worker left them behind
-            family.kill_descendants()
+                    line.sendall(NUMBER.pack(os.waitstatus_to_exitcode(ended[1])))
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _become_worker(line: socket.socket) -> NoReturn:
     code = 1
+    leaving = exiting.WorkerExit()
     try:
         os.setpgid(0, 0)
         order = _take_order(line)
@@ -105,14 +110,16 @@ def _become_worker(line: socket.socket) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_NOFILE, order.open_files)
         sys.argv[:] = ["-c", "--multiprocessing-fork"]
         exec(order.code, {})
-    except SystemExit as leaving:
-        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except SystemExit as asked:
+        code = asked.code if isinstance(asked.code, int) else int(asked.code is not None)
     except BaseException as error:
         sys.excepthook(type(error), error, error.__traceback__)
-    finally:
-        with contextlib.suppress(Exception):
-            sys.stdout.flush()
-        posix._exit(code)
+    if leaving.has_native_code():
+        # Taking torch apart costs many times as much as all the rest of a warm worker's life.
+        sys.exit(code)
+    leaving.run_python_hooks()
+    flush_streams()
+    probe.exit_now(code)
 
 
 def _take_order(line: socket.socket) -> Order:

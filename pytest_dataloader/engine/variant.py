@@ -3,22 +3,54 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch.utils.data import IterableDataset, default_collate, default_convert
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+    default_convert,
+)
 
 from ..model.events import LoaderInfo
-from . import cuda, generators, internals, probe
+from . import conditions, cuda, generators, internals, probe, sources
 from .crew import Crew
-from .graph import is_a
+from .graph import attributes, is_a
 from .iteration import built_at
 from .worker import ReportingInit
 
-#: Iterators of the test process's persistent workers. Dropping one would shut those down.
+#: Iterators whose workers are the test process's. Dropping one would shut those down.
 _inherited: list[Any] = []
+#: Their length is a sum or a product of lengths that torch asks for anyway.
+_COUNTABLE = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+def _retire(iterator: Any) -> None:
+    """Ends the workers of an iterator that the cell replaces, if they are this process's."""
+    if not internals.shut_down_own_workers(iterator):
+        _inherited.append(iterator)
+
+
+def _length(loader: Any) -> int | None:
+    """The plain loop never asks for it, so no `__len__` of the user's own may be run for it."""
+    batches, sampler = loader.batch_sampler, loader.sampler
+    if type(batches) is BatchSampler:
+        sampler = batches.sampler
+    elif batches is not None:
+        sampler = batches
+    if type(sampler) in (*_COUNTABLE, list, tuple, range):
+        with contextlib.suppress(Exception):
+            return len(sampler if batches is None else batches)
+    return None
 
 
 class Replay:
@@ -44,32 +76,29 @@ class Variant:
     """A `DataLoader`, changed in place to run as the cell asks."""
 
     def __init__(self, loader: Any, number: int, default_workers: int = 2) -> None:
-        self.loader = loader
+        # Weak, since a script's loader may end its persistent workers by going out of scope.
+        self._loader = weakref.ref(loader)
         this = probe.current()
-        cell, own_workers = this.plan.cell, loader.num_workers
+        own_workers, pin_memory = loader.num_workers, bool(loader.pin_memory)
         self.roots = {
             "dataset": loader.dataset,
             "collate_fn": loader.collate_fn,
             "worker_init_fn": loader.worker_init_fn,
         }
-        workers = (own_workers or default_workers) if cell.workers is None else cell.workers
-        persistent = loader.persistent_workers if cell.persistent is None else cell.persistent
-        prefetch = cell.prefetch or loader.prefetch_factor or 2
-        pin_memory = bool(loader.pin_memory)
-        self.crew = Crew(workers, number) if workers else None
-        _inherited.append(internals.take_live_iterator(loader))
-        internals.set_options(
-            loader,
-            num_workers=workers,
-            prefetch_factor=prefetch if workers else None,
-            persistent_workers=bool(workers and persistent),
-            timeout=loader.timeout if workers else 0,
-            pin_memory=pin_memory
-            and this.ticket.gpu
-            and not (cuda.watcher and cuda.watcher.simulated),
-            worker_init_fn=loader.worker_init_fn and ReportingInit(loader.worker_init_fn),
-        )
-        internals.set_options(loader, multiprocessing_context=self.crew)
+        _retire(internals.take_live_iterator(loader))
+        has_threads = sources.uses_threads(loader)
+        if not has_threads:
+            conditions.vary(loader, this.plan, default_workers)
+        workers = 0 if has_threads else loader.num_workers
+        if workers > own_workers:
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+        if pin_memory and cuda.is_simulated():
+            # There is no device to pin for, though in training there is.
+            internals.set_options(loader, pin_memory=False)
+        self.crew = Crew(workers, number, loader.multiprocessing_context) if workers else None
+        if self.crew:
+            init = loader.worker_init_fn and ReportingInit(loader.worker_init_fn)
+            internals.set_options(loader, worker_init_fn=init, multiprocessing_context=self.crew)
         self.info = LoaderInfo(
             number=number,
             name=type(loader).__name__,
@@ -84,11 +113,9 @@ class Variant:
             has_init=loader.worker_init_fn is not None,
             built_at=built_at(loader),
             custom_collate=loader.collate_fn not in (default_collate, default_convert),
+            length=None if is_a(loader.dataset, IterableDataset) else _length(loader),
+            held=this.plan.settings.held,
         )
-        # Asking a stream for its length would make torch warn when it yields more.
-        if not self.info.stream:
-            with contextlib.suppress(Exception):
-                self.info = replace(self.info, length=len(loader))
         if this.plan.record:
             stored = generators.stored_in(self.roots)
             for path, state in this.plan.experiment.generators.items():
@@ -98,10 +125,22 @@ class Variant:
             self.info = replace(self.info, generators=states)
 
     @property
+    def loader(self) -> Any:
+        return self._loader()
+
+    def restart_kept_iterators(self) -> None:
+        """For a subclass that holds an iterator from before the cell's options were set."""
+        loader = self.loader
+        for name, value in attributes(loader).items():
+            if internals.is_iterator(value) and name != "_iterator":
+                _retire(value)
+                vars(loader)[name] = DataLoader.__iter__(loader)
+
+    @property
     def sampler(self) -> Any:
         """The object that draws the indices."""
         batches = self.loader.batch_sampler
-        plain = batches is None or type(batches) is torch.utils.data.BatchSampler
+        plain = batches is None or type(batches) is BatchSampler
         return self.loader.sampler if plain else batches
 
     def replay(self, order: tuple[Any, ...]) -> None:

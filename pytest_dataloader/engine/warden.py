@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import glob
-import multiprocessing.resource_tracker
 import os
 import select
 import shutil
@@ -17,16 +16,15 @@ import signal
 import socket
 import time
 import traceback
-import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..model.events import Exited, Note
 from ..model.plan import Plan
 from ..shm import SHM, tmpfs
-from . import descriptors, family
+from . import descriptors, family, tracker
 from .channel import TRAINER, Channel
-from .isolation import redirect_output
+from .output import redirect_output
 
 #: A killed process may take this long to release its memory.
 _PATIENCE = 10.0
@@ -44,11 +42,13 @@ def run(
         os.setsid()
         redirect_output(channel.folder)
         family.adopt_orphans()
-        before = set(os.listdir(SHM)) if os.path.isdir(SHM) else set()
+        before = tracker.blocks_now()
         if plan.backend == "tmpfs":
             tmpfs.mount_private(plan.shm_limit)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        tests_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if (group := os.fork()) == 0:
+            if callable(tests_handler):
+                signal.signal(signal.SIGCHLD, tests_handler)
             line.close()
             _start_trainer(channel, trainer)
         _wait(channel, plan, line, group, parent)
@@ -57,8 +57,10 @@ def run(
     finally:
         try:
             if group:
+                # The referee's workers have no slots, so they are looked for.
+                unlisted = family.descendants() if plan.plain else []
                 _end_descendants(group)
-                _remove_named_memory(channel, before)
+                _remove_named_memory(channel, [each.pid for each in unlisted], before)
         finally:
             shutil.rmtree(channel.folder, ignore_errors=True)
             _hang_up(line)
@@ -136,19 +138,9 @@ def _end_descendants(group: int) -> None:
         time.sleep(0.002)
 
 
-def _remove_named_memory(channel: Channel, before: set[str]) -> None:
-    for pid in channel.all_pids():
+def _remove_named_memory(channel: Channel, ended: list[int], before: set[str]) -> None:
+    for pid in {*channel.all_pids(), *ended}:
         for path in glob.glob(f"{SHM}/torch_{pid}_*"):
             with contextlib.suppress(OSError):
                 os.unlink(path)
-    ledger = channel.path("resources")
-    if not (os.path.exists(ledger) and os.path.getsize(ledger)):
-        return
-    tracker: Any = multiprocessing.resource_tracker
-    # A worker that attaches to a block registers it too, but that block is the test's.
-    if remove := tracker._CLEANUP_FUNCS.get("shared_memory"):
-        tracker._CLEANUP_FUNCS["shared_memory"] = lambda name: (
-            name.lstrip("/") in before or remove(name)
-        )
-    warnings.simplefilter("ignore")
-    tracker.main(os.open(ledger, os.O_RDONLY))
+    tracker.play_back(channel.folder, before)

@@ -7,6 +7,7 @@ pickled data. Only the start of the interpreter and the import of torch are save
 from __future__ import annotations
 
 import atexit
+import contextlib
 import multiprocessing.popen_spawn_posix
 import multiprocessing.util
 import os
@@ -26,6 +27,7 @@ from . import family
 from .imports import python_command
 
 NUMBER = struct.Struct("<q")
+RUN_IS_OVER = b"x"
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,10 @@ class Template:
         self.settle()
         if self._answer != "ready":
             raise UsageError(f"the warm template did not start: {self._answer or 'it died'}")
+
+    def end_leftovers(self) -> None:
+        with contextlib.suppress(OSError):
+            self.door.send(RUN_IS_OVER)
 
     def stop(self) -> None:
         # A template that is ready ends its workers and itself when the door closes.

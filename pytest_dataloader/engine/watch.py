@@ -9,11 +9,10 @@ from collections.abc import Callable
 
 import psutil
 
-from ..model.events import Exited, Frame, Phase
+from ..model.events import Exited, Phase
 from ..model.trace import ProcessState, Trace
 from ..model.units import GIB
-from . import probe
-from .capture import parse_dump
+from . import family, probe
 from .channel import TRAINER, Channel, Slot
 from .memory import Container
 
@@ -27,27 +26,19 @@ _STARTING = (Phase.BOOT, Phase.SOURCE, Phase.START)
 _ANSWER_SECONDS = 2.0
 
 
-def _is_alive(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False
-
-
-def _exit_code(pid: int) -> int | None:
-    """Of a dead process that its parent has not yet collected."""
-    try:
-        with open(f"/proc/{pid}/stat") as file:
-            return os.waitstatus_to_exitcode(int(file.read().split()[-1]))
-    except (OSError, ValueError, IndexError):
-        return None
-
-
 def _cpu_seconds(pid: int) -> float:
     try:
         return float(sum(psutil.Process(pid).cpu_times()[:4]))
     except psutil.Error:
         return 0.0
+
+
+def _cpu_seconds_with_children(pid: int) -> float:
+    try:
+        children = psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return 0.0
+    return _cpu_seconds(pid) + sum(_cpu_seconds(child.pid) for child in children)
 
 
 class Watch:
@@ -127,12 +118,14 @@ class Watch:
 
     def _look_at_processes(self, slots: dict[int, Slot], now: float) -> None:
         cpu = sum(_cpu_seconds(slot.pid) for slot in slots.values() if slot.phase != Phase.LOOP)
+        if self._trace.plan.plain and TRAINER in slots:
+            cpu = _cpu_seconds_with_children(slots[TRAINER].pid)
         if cpu > self._cpu + 0.02:
             self._busy_at = now
         self._cpu = cpu
         for number, slot in slots.items():
-            if number != TRAINER and not _is_alive(slot.pid) and slot.phase != Phase.DONE:
-                self._codes.setdefault(number, _exit_code(slot.pid))
+            if number != TRAINER and not family.is_alive(slot.pid) and slot.phase != Phase.DONE:
+                self._codes.setdefault(number, family.exit_code(slot.pid))
 
     def _over_memory(self, now: float) -> bool:
         trace = self._trace
@@ -157,13 +150,23 @@ class Watch:
             if slot.phase != Phase.DONE and not slot.dismissed and not trace.refusal:
                 trace.crashed.append(self._state(number, slot, code))
         timed_out = trace.surfaced and "DataLoader timed out" in trace.surfaced.error.message
-        if trace.stalled_for or timed_out:
+        if (trace.stalled_for or timed_out) and not trace.plan.plain:
             waiting = (Phase.IDLE, Phase.LOOP)
             stuck = {n: slot for n, slot in slots.items() if slot.phase not in waiting} or slots
             self._signal(stuck, probe.DUMP_STACK)
-            self._wait_until(lambda: all(self._frames(number) for number in stuck))
+            self._wait_until(lambda: all(map(self._channel.dumped_stack, stuck)))
             time.sleep(0.05)  # a dump is written piece by piece
             trace.stuck = [self._state(number, slot, None) for number, slot in stuck.items()]
+        self._turn_to_faulty_loader()
+
+    def _turn_to_faulty_loader(self) -> None:
+        """One loader's worker may fail while the loop is at another."""
+        trace = self._trace
+        faulty = [state.place.loader for state in trace.crashed]
+        faulty += [failure.place.loader for failure in trace.failures]
+        faulty += [use.place.loader for use in trace.cuda]
+        if faulty and trace.current not in faulty and faulty[0] in trace.loaders:
+            trace.current = faulty[0]
 
     def _ask_for_memory(self, slots: dict[int, Slot]) -> None:
         trace = self._trace
@@ -183,15 +186,8 @@ class Watch:
             time.sleep(0.01)
             self.read()
 
-    def _frames(self, number: int) -> tuple[Frame, ...]:
-        try:
-            with open(self._channel.path(f"stack-{number}"), errors="replace") as file:
-                return parse_dump(file.read())
-        except OSError:
-            return ()
-
     def _state(self, number: int, slot: Slot, code: int | None) -> ProcessState:
         loading = slot.phase in (Phase.FETCH, Phase.COLLATE)
         request, indices = slot.current() if loading else (None, ())
-        phase, frames = Phase(slot.phase), self._frames(number)
+        phase, frames = Phase(slot.phase), self._channel.dumped_stack(number)
         return ProcessState(slot.worker, phase, indices, request, frames, code, slot.place)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import multiprocessing
 import sys
@@ -13,9 +14,11 @@ import torch.utils.data
 
 from ..model.events import Note, Phase
 from ..model.origins import origin_of
-from . import fetching, probe
+from . import descriptors, fetching, iteration, probe
 from .capture import current_stack
 from .imports import make_importable
+
+_for_life = contextlib.ExitStack()
 
 
 def join_run(ticket: probe.Ticket) -> None:
@@ -26,26 +29,24 @@ def join_run(ticket: probe.Ticket) -> None:
 
 def boot(ticket: probe.Ticket) -> None:
     """Runs first in a spawned worker, before the main module or the dataset is loaded."""
-    # So far there are only modules, which the collector would walk several times at exit.
-    gc.freeze()
     join_run(ticket)
+    if limit := ticket.plan.settings.open_files:
+        descriptors.set_limit(limit, own=probe.current().descriptors)
     if ticket.in_script:
         _stop_unguarded_script()
 
 
 def _stop_unguarded_script() -> None:
-    real = torch.utils.data.DataLoader.__iter__
-
-    def iterate(loader: Any) -> Any:
+    def iterate(loader: Any, real: Callable[[], Any]) -> Any:
         this = probe.current()
         importing = getattr(multiprocessing.current_process(), "_inheriting", False)
         if importing and (loader.num_workers or this.plan.settings.workers):
             frames = [frame for frame in current_stack() if origin_of(frame.file) == "user"]
             this.emit(Note("unguarded", frames[0]))
             probe.exit_now(1)
-        return real(loader)
+        return real()
 
-    torch.utils.data.DataLoader.__iter__ = iterate
+    _for_life.enter_context(iteration.hooked("__iter__", iterate))
 
 
 def _seed_without_stack() -> None:
@@ -66,9 +67,10 @@ def _seed_without_stack() -> None:
 
 
 def run(ticket: probe.Ticket, loop: Callable[[], None]) -> None:
-    if ticket.plan.cell.start == "fork":
+    if not probe.is_attached():
         join_run(ticket)
     this = probe.current()
+    collections = _full_collections()
     this.slot.enter(Phase.INIT)
     _seed_without_stack()
     try:
@@ -78,9 +80,31 @@ def run(ticket: probe.Ticket, loop: Callable[[], None]) -> None:
     except BaseException:
         # Already reported. Its traceback would only show our own frames.
         sys.exit(1)
+    if ticket.start == "fork":
+        _name_blind_spots(this, collections)
     if this.plan.measure_memory:
         this.report_memory()
     this.slot.enter(Phase.DONE)
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
+
+
+def _name_blind_spots(this: probe.Probe, collections_before: int) -> None:
+    """Says where this worker did something that a repair of its trainer may have made harmless."""
+    if this.ticket.lost_openmp and torch.get_num_threads() > 1:
+        this.caveat(
+            "a forked worker uses several threads, and hangs if its trainer has used OpenMP; that "
+            "cannot be told in a fork of the test process, so set trainer=fresh"
+        )
+    settings = this.plan.settings
+    counts_memory = (settings.memory or settings.worker_memory) and not this.plan.fresh
+    if counts_memory and _full_collections() > collections_before:
+        this.caveat(
+            "a worker's garbage collection left out the objects of the test process, whose pages "
+            "it would copy in training; trainer=fresh counts them"
+        )
 
 
 class ReportingInit:

@@ -130,12 +130,21 @@ class LoaderInfo:
     inherited_bytes: int = 0
     #: The collate function or the sampler is not torch's own.
     custom_collate: bool = False
+    #: Its name among the several that a source gives.
+    label: str | None = None
+    #: Batches that the loop is known to hold.
+    held: int = 2
+    #: Loaders with the same stage are iterated at the same time.
+    stage: int = 0
+
+    @property
+    def prefetched(self) -> int:
+        return self.workers * (self.prefetch or 0)
 
     @property
     def in_flight(self) -> int:
-        """Batches alive at once under a slow step: those prefetched, and the one in use."""
-        most = self.workers * (self.prefetch or 0) + 1
-        return most if self.stream or not self.length else min(most, self.length)
+        """Batches alive at once under a slow step: those prefetched, and those the loop holds."""
+        return self.prefetched + self.held
 
 
 class TensorInfo(NamedTuple):

@@ -19,8 +19,14 @@ class Script:
 
     path: str
     args: tuple[str, ...] = ()
-    #: Stop the script at this loader, counted from 0, and run that one as a source.
-    focus: int | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A source that only the trainer imports, as a command names it."""
+
+    module: str
+    attribute: str
 
 
 @dataclass(frozen=True)
@@ -32,14 +38,18 @@ class Job:
     before_epoch: Callable[[Any, int], object] | None = None
     step: Callable[[Any], object] | None = None
     keep: int = 0
+    #: Of the loaders of a source or a script, run only the one with this number.
+    focus: int | None = None
+    #: The start method that the test chose before it handed the source over.
+    chosen_start: str | None = None
     #: Files of the modules that a new interpreter cannot import by name, such as test modules.
     modules: Mapping[str, str] = field(default_factory=dict)
     #: Runs in the trainer before the source is called.
     prepare: Callable[[], object] | None = None
     #: Runs in the trainer, and exchanges what the loop iterates and the loader inside that.
     adapt: Callable[[Any, Any], tuple[Any, Any]] | None = None
-    #: Runs on those two in place of the loop. What it returns comes back as `Trace.answer`.
-    visit: Callable[[Any, Any], object] | None = None
+    #: Runs on the loader in place of the loop. What it returns comes back as `Trace.answer`.
+    visit: Callable[[Any], object] | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,14 @@ class Plan:
     measure_memory: bool = False
     #: The trainer is a new interpreter, not a fork of the test process.
     fresh: bool = False
+    #: The run is the referee's: it has the cell's conditions and no taps.
+    plain: bool = False
+
+    @property
+    def forced_start(self) -> str | None:
+        """The method that overrules any choice of the user's code."""
+        forces = self.settings.start_is_given and self.cell.start != "main"
+        return self.cell.start if forces else None
 
     @property
     def shm_limit(self) -> int | None:

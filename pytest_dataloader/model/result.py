@@ -7,6 +7,7 @@ from typing import Any
 
 from .cell import Cell
 from .events import ErrorInfo, Place
+from .units import count
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Finding:
     #: The objects at fault, as expressions such as `dataset.rng`.
     culprits: list[str] = field(default_factory=list)
     reproducer: Reproducer | None = None
+    #: "observed": plain torch fails too. "compared": runs differ. "predicted": it was simulated
+    #: or estimated.
+    basis: str = "observed"
     _error: ErrorInfo | None = field(default=None, repr=False)
     #: Whether the original traceback of `_error` reached the training loop.
     _reached: bool = field(default=False, repr=False)
@@ -72,6 +76,22 @@ class Memory:
     processes: list[ProcessMemory]
 
 
+@dataclass(frozen=True)
+class LoaderRun:
+    """One of the loaders that a run iterated."""
+
+    #: Its name in the source, or else its class.
+    name: str
+    built_at: str | None
+    batches: int
+    workers: int
+    start: str
+
+    def __str__(self) -> str:
+        where = f" at {self.built_at}" if self.built_at else ""
+        return f"{self.name}{where} gave {count(self.batches, 'batch', 'batches')}"
+
+
 @dataclass
 class Result:
     """One cell's run."""
@@ -91,6 +111,11 @@ class Result:
     nodeid: str | None = None
     steps: list[Any] = field(default_factory=list, repr=False)
     kept: list[Any] = field(default_factory=list, repr=False)
+    loaders: list[LoaderRun] = field(default_factory=list)
+    #: "fork" or "fresh".
+    trainer: str = "fork"
+    #: Under `confirm`: "agrees", "disagrees", or "unable" where it could not run the cell.
+    referee: str | None = None
     _strict: bool = field(default=False, repr=False)
 
     @property

@@ -147,6 +147,18 @@ class Settings:
         "MODULES",
         "libraries that the warm template imports besides torch",
     )
+    trainer: str = _setting(
+        "auto",
+        choice("a kind of trainer", ("auto", "fork", "fresh")),
+        "KIND",
+        "fork this process, or start a fresh interpreter: auto, fork or fresh (default: auto)",
+    )
+    confirm: bool = _setting(
+        False, boolean, "BOOL", "also run the plain loop in a new interpreter, and compare"
+    )
+    held: int = _setting(
+        2, _whole(1, 1024), "N", "batches that the training loop holds at once (default: 2)"
+    )
     epochs: int = _setting(
         1, _whole(1), "N", "epochs to run; 2 or more adds the checks across epochs (default: 1)"
     )
@@ -154,7 +166,7 @@ class Settings:
         1000,
         _or_none(_whole(1, hint=", or 'all'"), "all"),
         "N",
-        "batches per epoch, or all (default: 1000)",
+        "batches of each loader in each epoch, or all (default: 1000)",
     )
     stall: float = _setting(
         30.0, _seconds, "SECONDS", "seconds without progress that make a hang (default: 30)"
@@ -185,6 +197,8 @@ class Settings:
     repro_budget: float = _setting(
         60.0, _seconds, "SECONDS", "seconds spent reducing each fault (default: 60)"
     )
+    #: Whether `start` was given. Only then does it overrule a choice that the user's code makes.
+    start_is_given: bool = False
 
     def updated(self, values: Mapping[str, object], spell: Callable[[str], str] = str) -> Settings:
         """These settings with raw values laid over them. `spell` names a key as the user did."""
@@ -196,14 +210,16 @@ class Settings:
                 parsed[name] = DECLARED[name]["parse"](value)
             except ValueError as error:
                 raise UsageError(f"{spell(name)}: {value!r:.80} {error}") from None
-        return replace(self, **parsed)
+        return replace(self, **parsed, start_is_given=self.start_is_given or "start" in parsed)
 
     def share(self, limit: int | None) -> int | None:
         """One rank's part of a limit on the container."""
         return None if limit is None else max(1, limit // self.ranks)
 
 
-DECLARED = {each.name: each.metadata for each in fields(Settings)}
+DECLARED = {each.name: each.metadata for each in fields(Settings) if each.metadata}
+#: The settings whose option takes no value.
+FLAGS = ("strict", "confirm")
 
 
 def option_name(setting: str, prefix: str = "--") -> str:

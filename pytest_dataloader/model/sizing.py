@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from .cell import Cell
+from .result import LoaderRun
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Sizing:
     #: Text to paste, by `docker`, `compose`, `kubernetes` and `polyaxon`.
     snippets: dict[str, str] = field(default_factory=dict, repr=False)
     text: str = field(default="", repr=False)
+    loaders: list[LoaderRun] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text

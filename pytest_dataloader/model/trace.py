@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,8 +50,11 @@ class Trace:
     #: The loader that was iterated last.
     current: int = 0
     passes: list[ev.PassDone] = field(default_factory=list)
-    delivered: int = 0
+    #: Batches that reached the loop, by loader.
+    batches_from: Counter[int] = field(default_factory=Counter)
     finished: bool = False
+    #: A script was stopped before its end.
+    stopped_early: bool = False
     seconds: float = 0.0
     longest_wait: float = 0.0
 
@@ -61,12 +64,17 @@ class Trace:
     #: Workers' errors that torch raised again in the trainer.
     reraised: int = 0
     crashed: list[ProcessState] = field(default_factory=list)
+    #: Workers that had sent all their batches, and died as they shut down.
+    died_leaving: list[ProcessState] = field(default_factory=list)
     stuck: list[ProcessState] = field(default_factory=list)
     stalled_for: float | None = None
     cuda: list[ev.CudaUse] = field(default_factory=list)
+    cuda_was_simulated: bool = False
     unguarded: ev.Frame | None = None
     #: Why the cell could not run as asked.
     refusal: str | None = None
+    #: Why a fresh trainer could not take the job over.
+    not_begun: str | None = None
     caveats: list[str] = field(default_factory=list)
 
     batches: deque[ev.Batch] = field(default_factory=lambda: deque(maxlen=RECENT_BATCHES))
@@ -77,6 +85,10 @@ class Trace:
     shm_at_exit: int | None = None
     #: A bus error went away when the run was repeated with no limit.
     cured_by_room: bool = False
+    #: After an overflow: the same run with room to spare, which shows all that it needs.
+    with_room: Trace | None = None
+    #: The workers did not fill their prefetch, so the loop went on without waiting for it.
+    stopped_pacing: bool = False
     dataset_tensors: tuple[ev.TensorInfo, ...] = ()
     timeline: list[tuple[float, int]] = field(default_factory=list)
 
@@ -88,11 +100,14 @@ class Trace:
     memory: dict[int, ev.MemoryUse] = field(default_factory=dict)
     memory_peak: MemoryTotal | None = None
     sampler_cost: ev.SamplerCost | None = None
-    inherited_files: int = 0
 
     steps: list[bytes] = field(default_factory=list)
     kept: list[bytes] = field(default_factory=list)
     answer: Any = None
+
+    @property
+    def delivered(self) -> int:
+        return self.batches_from.total()
 
     @property
     def bus_errors(self) -> list[ProcessState]:
@@ -109,7 +124,7 @@ class Trace:
 
     @property
     def cut_short(self) -> bool:
-        return any(each.cut_short for each in self.passes)
+        return self.stopped_early or any(each.cut_short for each in self.passes)
 
     @property
     def over_memory(self) -> bool:
@@ -117,20 +132,39 @@ class Trace:
         return bool(limit and self.memory_peak and self.memory_peak.total > limit)
 
     @property
+    def peak_is_measured(self) -> bool:
+        return self.plan.paced and self.plan.backend != "estimated" and not self.stopped_pacing
+
+    @property
     def shm_peak(self) -> int:
         """The peak under a slow step: measured if the run was paced, else completed by sums."""
-        if self.plan.paced and self.plan.backend != "estimated":
+        if self.peak_is_measured:
             return self.shm_measured
-        return max(self.shm_measured, self.shm_base + self.fullest_window())
+        stages: dict[int, list[ev.LoaderInfo]] = {}
+        for info in self.loaders.values():
+            stages.setdefault(info.stage, []).append(info)
+        summed = max(map(self._fullest_together, stages.values()), default=0)
+        return max(self.shm_measured, self.shm_base + summed)
 
-    def fullest_window(self, in_flight: int | None = None) -> int:
-        """The most that consecutive batches take, if this many are alive at once."""
+    def _fullest_together(self, loaders: list[ev.LoaderInfo]) -> int:
+        """Only the loader whose turn it is has its old batch and its new one at once."""
+        waiting = [self.fullest_window(info, info.in_flight - 1) for info in loaders]
+        turning = [self.fullest_window(info, info.in_flight) for info in loaders]
+        return sum(waiting) + max(more - less for more, less in zip(turning, waiting, strict=True))
+
+    def fullest_window(self, loader: ev.LoaderInfo, width: int) -> int:
+        """The most that this many consecutive batches of one loader take."""
+        by_epoch: dict[int, list[int]] = {}
+        own = (batch for batch in self.batches if batch.place.loader == loader.number)
+        for batch in sorted(own, key=lambda each: each.place):
+            by_epoch.setdefault(batch.place.epoch, []).append(batch.shared)
+        carried = loader.held - 1
         fullest = 0
-        by_pass: dict[tuple[int, int], list[int]] = {}
-        for batch in sorted(self.batches, key=lambda each: each.place):
-            by_pass.setdefault((batch.place.loader, batch.place.epoch), []).append(batch.shared)
-        for (number, _), sizes in by_pass.items():
-            width, running = in_flight or self.loaders.get(number, self.loader).in_flight, 0
+        sizes: list[int] = []
+        for new_sizes in by_epoch.values():
+            # The loop still holds the end of one epoch when the next begins.
+            sizes = (sizes[-carried:] if carried else []) + new_sizes
+            running = 0
             for position, size in enumerate(sizes):
                 running += size - (sizes[position - width] if position >= width else 0)
                 fullest = max(fullest, running)
@@ -163,7 +197,13 @@ class Trace:
                     self.failures.append(event)
             case ev.Note(kind="reraised"):
                 self.reraised += 1
-            case ev.Note(kind="caveats" | "steps" | "kept"):
+            case ev.Note(kind="restart"):
+                # What a script did on its way to the loader in focus is no part of the run.
+                self.batches_from.clear()
+                self.passes.clear()
+            case ev.Note(kind="batch_from"):
+                self.batches_from[event.value] += 1
+            case ev.Note(kind="caveats" | "steps" | "kept" | "died_leaving"):
                 if event.kind != "caveats" or event.value not in self.caveats:
                     getattr(self, event.kind).append(event.value)
             case ev.Note():

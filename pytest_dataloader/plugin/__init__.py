@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ..engine import baseline
 from . import collection, options
 
 if TYPE_CHECKING:
@@ -55,8 +56,19 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     collection.await_templates(session)
 
 
+@pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
+def pytest_runtest_setup_before_fixtures(item: pytest.Item) -> None:
+    baseline.note_warning_filters()
+    if collection.uses_dl(item) or item.config.stash[options.CHOSEN].audit:
+        baseline.watch_start_method()
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     collection.refuse_stray_marker(item)
+
+
+def pytest_runtest_logfinish() -> None:
+    baseline.stop_watching()
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

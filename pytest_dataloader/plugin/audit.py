@@ -5,16 +5,17 @@ The checks run in forks, so the test then gets the data and the random state tha
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
 
 from ..diagnose import text
-from ..engine import iteration
+from ..engine import iteration, sources
 from ..model.cell import cells_of, why_unavailable
 from ..model.errors import UsageError
 from ..model.plan import Job
@@ -28,8 +29,10 @@ class Audit:
         self._pid = os.getpid()
         self._kinds: set[str] = set()
         self._loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        config.add_cleanup(iteration.note_builders())
-        config.add_cleanup(iteration.before_iterating(self._meet))
+        hooks = contextlib.ExitStack()
+        hooks.enter_context(iteration.noting_builders())
+        hooks.enter_context(iteration.hooked("__iter__", self._iterate))
+        config.add_cleanup(hooks.close)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -38,6 +41,13 @@ class Audit:
             return (yield)
         finally:
             self._item = None
+
+    def _iterate(self, loader: Any, real: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        # One that starts its workers as it is built is met again when it is whole.
+        if sources.is_loader(loader) and not iteration.is_being_built(loader):
+            self._meet(loader)
+        return real()
 
     def _meet(self, loader: Any) -> None:
         ours = os.getpid() == self._pid and threading.current_thread() is threading.main_thread()

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 
+from ..engine import baseline
 from ..engine.supervisor import Host
 from ..model.cell import Cell
 from ..model.events import Prints
@@ -33,7 +34,8 @@ class Bench:
 
     def complete(self, job: Job) -> Job:
         prepare = functools.partial(modules.prepare_trainer, self._config)
-        return replace(job, modules=modules.loaded_by_path(self.item), prepare=prepare)
+        files = modules.loaded_by_path(self.item)
+        return replace(job, modules=files, prepare=prepare, chosen_start=baseline.chosen_start())
 
     @contextlib.contextmanager
     def host(self, label: str, *, quiet: bool = False) -> Iterator[Host]:

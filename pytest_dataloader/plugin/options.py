@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from ..model.errors import UsageError
-from ..model.settings import DECLARED, Settings, boolean, option_name
+from ..model.settings import DECLARED, FLAGS, Settings, boolean, option_name
 
 _OUTPUTS = {
     "json": ("FILE", "write every run to this JSON file"),
@@ -23,7 +23,7 @@ def declare(parser: pytest.Parser) -> None:
     forms = {name: (about["form"], about["meaning"]) for name, about in DECLARED.items()}
     for name, (form, meaning) in {**forms, **_OUTPUTS, "audit": ("", _AUDIT)}.items():
         kind: dict[str, Any] = {"metavar": form}
-        if name in ("strict", "audit"):
+        if name in (*FLAGS, "audit"):
             kind = {"action": "store_const", "const": True}
         group.addoption(option_name(name, "--dl-"), dest=f"dl_{name}", help=meaning, **kind)
         parser.addini(f"dl_{name}", meaning, default=None)

@@ -39,6 +39,7 @@ def _finding(found: Finding) -> Json:
     return {
         "code": found.code,
         "text": found.text,
+        "basis": found.basis,
         "indices": _plain(found.indices),
         "worker": found.worker,
         "surfaced_as": found.surfaced_as,
@@ -60,6 +61,9 @@ def run_of(result: Result, test: str) -> Json:
         "seconds": round(result.seconds, 3),
         "caveats": result.caveats,
         "spawn": result.spawn,
+        "trainer": result.trainer,
+        "referee": result.referee,
+        "loaders": [asdict(loader) for loader in result.loaders],
         "shm": {**asdict(result.shm), "timeline": [list(point) for point in result.shm.timeline]},
         "memory": asdict(result.memory),
         "findings": [_finding(found) for found in result.findings],

@@ -53,7 +53,11 @@ def page(document: data.Json) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        size=show_size, verdict=data.verdict, failed=data.has_failed, plot=_plot
+        size=show_size,
+        verdict=data.verdict,
+        failed=data.has_failed,
+        plot=_plot,
+        loaders=terminal.loaders_seen,
     )
     runs = [{**run, "anchor": f"run-{number}"} for number, run in enumerate(document["runs"])]
     return environment.get_template("page.html").render(

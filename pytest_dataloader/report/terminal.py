@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ..model.result import LoaderRun
 from ..model.tables import aligned
 from ..model.units import show_size
 from .data import Json, test_of, verdict
@@ -41,7 +42,9 @@ def _entry(run: Json) -> str:
     peak = _size(run["shm"]["peak"]) if run["shm"]["peak"] else ""
     if verdict(run) == "shm-exhausted" and run["shm"]["limit"]:
         peak = f">{_size(run['shm']['limit'])}"
-    return f"{word}{'*' * bool(run['caveats'])} {peak}".strip()
+    start = run["cell"]["start"]
+    own_choice = "" if run["cell"]["id"].partition("-")[0] == start else f"(ran {start})"
+    return " ".join(filter(None, [word + "*" * bool(run["caveats"]), peak, own_choice]))
 
 
 def _conditions(cells: dict[str, Json]) -> str:
@@ -72,6 +75,13 @@ def _tables(cells: tuple[str, ...], rows: Grid, width: int) -> Iterator[str]:
             yield from (f"    {line}" for line in aligned(chunks))
 
 
+def loaders_seen(run: Json) -> list[str]:
+    """A script's loaders, or a source's several. One that was asked for needs no mention."""
+    loaders = [LoaderRun(**each) for each in run.get("loaders", ())]
+    is_news = len(loaders) > 1 or any(each.built_at for each in loaders)
+    return [str(each) for each in loaders] if is_news and not run["built_at"] else []
+
+
 def table(runs: Sequence[Json], width: int) -> Iterator[str]:
     for cells, rows in by_cells(runs).items():
         yield from _tables(cells, rows, width)
@@ -82,6 +92,9 @@ def table(runs: Sequence[Json], width: int) -> Iterator[str]:
     for run in sorted(runs, key=test_of):
         remarks = [f"* {caveat}" for caveat in run["caveats"]] + run["overrides"]
         remarks += [f"ignored: {found['code']}" for found in run["ignored"]]
+        remarks += loaders_seen(run)
+        if run.get("referee") == "agrees":
+            remarks.append("the referee agrees")
         for found in run["findings"]:
             if made := found["reproducer"]:
                 state = made["kind"] if made["verified"] else "not verified"

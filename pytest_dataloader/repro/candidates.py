@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from ..diagnose import text
 from ..engine import sources
+from ..model.plan import Target
 from ..model.result import Finding
 from ..model.trace import Trace
 from . import privacy, reads, script, synthetic
@@ -75,13 +76,13 @@ class Writer:
 
     def _drafts(self, case: Case, styles: tuple[Style, ...]) -> list[Draft]:
         job = self._reducer.job
-        is_function = sources.is_function(job.source)
+        is_function = sources.is_function(job.source) or isinstance(job.source, Target)
         styles = tuple(s for s in styles if (is_function if s.calls else self._trace.loaders))
         extractor = Extractor(job, case, styles)
         if self._trace.loaders:
             answers = self._reducer.visit(replace(job, visit=extractor)).answer
         else:  # the source raised, so there is no loader to look at
-            answers = extractor(None, None)
+            answers = extractor(None)
         self.obstacles += [
             each
             for each in answers or ["the loader could not be built again"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.utils.data as data
 
-from ..engine import internals
+from ..engine import internals, sources
 from ..engine.graph import attributes, is_a, is_array, is_tensor, walk
 from ..model.cell import MAIN, Cell
 from ..model.plan import Request
@@ -102,8 +102,9 @@ class Survey:
     long: dict[str, int]
 
     @classmethod
-    def of(cls, outer: Any, inner: Any) -> Survey:
+    def of(cls, loader: sources.Loader) -> Survey:
         """Runs in the trainer."""
+        inner = loader.inner
         present = Case("fork", 0, 0, False, 1, None).options(inner)
         parts = [name.replace("shuffle", "sampler") for name in present]
         deletable, long = [], {}

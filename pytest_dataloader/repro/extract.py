@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..engine import sources
@@ -52,9 +52,16 @@ class Extractor:
     job: Job
     case: Case
     styles: tuple[Style, ...]
+    #: What leads to the loader from the source's value, where that holds several.
+    steps: str = ""
 
-    def __call__(self, outer: Any, inner: Any) -> list[Draft | str]:
+    def __call__(self, loader: sources.Loader | None) -> list[Draft | str]:
         """For each style, a draft or why there is none."""
+        if loader is None:
+            return self._drafts(None, None)
+        return replace(self, steps=loader.steps)._drafts(loader.outer, loader.inner)
+
+    def _drafts(self, outer: Any, inner: Any) -> list[Draft | str]:
         # A call builds the whole loader, so it is read before the case changes it.
         drafts = {style: self._try(style, outer, inner) for style in self.styles if style.calls}
         if outer is not None:
@@ -103,7 +110,7 @@ class Extractor:
         )
 
     def _by_call(self, literals: Literals, inner: Any, path: str) -> dict[str, str] | None:
-        made, lines = self._call(literals), literals.statements
+        made, lines = self._call(literals) + self.steps, literals.statements
         if inner is not None and not sources.built_loader(inner):
             lines.append(f"dataset = {made}")
             return self._options(literals, inner)
@@ -132,7 +139,9 @@ class Extractor:
         }
 
     def _call(self, literals: Literals) -> str:
-        source = self.job.source
+        source = sources.resolved(self.job).source
+        if not sources.is_function(source):
+            raise Unwritable("a call of a target that is no function")
         written = literals.write(source)
         if isinstance(source, types.FunctionType) and source.__name__ == "<lambda>":
             node = ast.parse(written, mode="eval").body

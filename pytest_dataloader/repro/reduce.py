@@ -46,15 +46,14 @@ class Reducer:
         trace, self._found, self._host = examined.trace, found, host
         self._trace, info, settings = trace, trace.loader, trace.plan.settings
         self.job = replace(examined.job, keep=0)
-        if isinstance(self.job.source, Script):
-            self.job = replace(self.job, source=replace(self.job.source, focus=trace.current))
+        if isinstance(self.job.source, Script) or info.label:
+            self.job = replace(self.job, focus=trace.current)
         stall = min(settings.stall, max(_SHORT_STALL, 4 * trace.longest_wait))
         stall = stall if found.code == "hang" else settings.stall
         self._settings = replace(settings, spawn="warm", stall=stall, shm=None, ignore=())
-        if settings.open_files:  # a script inherits none
-            self._settings = replace(
-                self._settings, open_files=settings.open_files + trace.inherited_files
-            )
+        # A trial may name another method, unless the fault rests on the code's own choice of one.
+        overrules = trace.start == trace.plan.cell.start
+        self._settings = replace(self._settings, start_is_given=overrules, confirm=False)
         self._deadline = time.monotonic() + settings.repro_budget
         self._known: dict[str, bool] = {}
         self.is_silent = found.code in COMPARED and not found.without_workers
@@ -87,7 +86,12 @@ class Reducer:
     def _quiet(self) -> Host:
         show = self._host.progress
         state = f"reducing, trial {len(self._known)}"
-        return Host(None, (lambda _: show(state)) if show else None, relay_output=False)
+        return Host(
+            None,
+            (lambda _: show(state)) if show else None,
+            relay_output=False,
+            sizes_overflows=False,
+        )
 
     def _occurs(self, case: Case) -> bool:
         if self.is_silent:

@@ -43,13 +43,18 @@ def _largest(tensors: tuple[TensorInfo, ...], total: int) -> list[TensorInfo]:
     return [*kept, *[TensorInfo("", (rest,), "torch.uint8", rest, rest)] * (rest > total / 50)]
 
 
+def _held(demand: Demand) -> int:
+    """Batches that the script holds: the loop's own, and some that stand for other loaders'."""
+    return demand.held + (math.ceil(demand.beside / demand.most) if demand.elsewhere else 0)
+
+
 def smallest_case(trace: Trace, case: Case) -> Case:
     """The fewest workers, and then the least prefetch, that still overflow."""
     demand, limit = Demand.of(trace), trace.plan.shm_limit or 0
-    start = case.start if demand.base > limit / 100 + MIB else "fork"
+    start = trace.start if demand.base > limit / 100 + MIB else "fork"
     for workers in range(1, case.workers + 1):
         for prefetch in range(1, case.prefetch + 1):
-            if demand.base + demand.most * (workers * prefetch + 1) > limit:
+            if demand.base + demand.most * (workers * prefetch + _held(demand)) > limit:
                 return replace(case, start=start, workers=workers, prefetch=prefetch)
     return case
 
@@ -59,9 +64,9 @@ def assemble(header: list[str], trace: Trace, case: Case) -> str:
     held = next((full.tensors for full in trace.shm_full if full.tensors), trace.dataset_tensors)
     fields = _largest(demand.largest.tensors, demand.most) if demand.largest else []
     samples = demand.largest.samples if demand.largest else 1
-    stacked = trace.loader.batched and not trace.loader.custom_collate
+    stacked = demand.loader.batched and not demand.loader.custom_collate
     stacked = stacked and all(each.shape[:1] == (samples,) for each in fields)
-    batches = case.workers * case.prefetch + 3
+    batches = case.workers * case.prefetch + _held(demand) + 2
     sample = ", ".join(_zeros(each, as_sample=stacked) for each in fields)
     methods = [
         script.function("__len__(self)", [f"return {batches * (samples if stacked else 1)}"]),
@@ -79,10 +84,23 @@ def assemble(header: list[str], trace: Trace, case: Case) -> str:
         f"options = dict(batch_size={samples if stacked else None}, num_workers=args.workers)",
         "if args.workers:",
         f"    options.update(prefetch_factor={case.prefetch}, timeout=20)",
-        "for step, batch in enumerate(DataLoader(Zeros(), **options)):",
-        "    time.sleep(3 if step < 2 else 0)  # a slow step lets the workers fill their prefetch",
+        f"held = collections.deque(maxlen={_held(demand)})  # what the loop holds at its worst",
+        "for step, batch in enumerate(DataLoader(Zeros(), **options), 1):",
+        "    held.append(batch)",
+        "    if step == held.maxlen:",
+        "        time.sleep(4)  # a slow step lets the workers fill their prefetch",
     ]
-    modules = ("argparse", "multiprocessing", "os", "shutil", "subprocess", "sys", "time", "torch")
+    modules = (
+        "argparse",
+        "collections",
+        "multiprocessing",
+        "os",
+        "shutil",
+        "subprocess",
+        "sys",
+        "time",
+        "torch",
+    )
     imports = [
         *(f"import {name}" for name in modules),
         "from torch.utils.data import DataLoader, Dataset",

@@ -1,13 +1,19 @@
-"""A cell's real run, repeated where the plugin's own process could be the cause of its fault."""
+"""A cell's real run, in the right kind of trainer, and the runs that tell whose fault a fault is.
+
+A second run never erases a first, since the first may have warmed a cache. A finding is dropped
+only on evidence that the plugin caused it, and the result then says so.
+"""
 
 from __future__ import annotations
 
 import time
 from dataclasses import replace
 
+import psutil
+
 from ..diagnose import loud, text
-from ..engine import cuda, internals, sources
-from ..engine.fresh import CannotPickle
+from ..engine import cuda, internals, sources, threads
+from ..engine.fresh import CannotStart
 from ..engine.supervisor import Host, supervise
 from ..model.errors import UsageError
 from ..model.events import Phase
@@ -15,43 +21,78 @@ from ..model.plan import Job, Plan, Script
 from ..model.result import Finding
 from ..model.trace import Trace
 
-_FORK_MAY_BE_THE_CAUSE = (
-    "This run was forked from the test process, and a fork loses its threads, so that may be the "
-    "cause. Pass a function that builds the loader to settle it."
-)
 #: Time that a new interpreter needs to import torch on a busy machine.
 _FRESH_START = 10.0
+#: A repeat is not kept waiting for the whole `stall`, but never less than this.
+_SHORT_STALL = 5.0
+_SPOILT_BY_FORK = (
+    "Cannot re-initialize CUDA in forked|autograd's threading|CUDA error: initialization error"
+)
+
+Outcome = tuple[Trace, Finding | None]
 
 
-def attempt(job: Job, plan: Plan, host: Host) -> tuple[Trace, Finding | None]:
-    trace = None
-    if cuda.is_initialised():
-        trace = _fresh(job, plan, host)
-    trace = trace or supervise(job, plan, host)
-    if cuda.is_initialised() and not trace.plan.fresh:
-        trace.caveats.append("the source cannot leave the test process, so CUDA was simulated")
-    found, doubt = _diagnose(trace), None
-    if found and _fork_is_suspect(job, trace, found):
-        in_time = not host.deadline or time.monotonic() + _FRESH_START < host.deadline
-        if in_time and (fresh := _fresh(job, plan, replace(host, relay_output=False))):
-            trace, found = fresh, _diagnose(fresh)
-        elif not sources.is_function(job.source):
-            doubt = _FORK_MAY_BE_THE_CAUSE
+def attempt(job: Job, plan: Plan, host: Host) -> Outcome:
+    trace = _first_run(job, plan, host)
+    found = _diagnose(trace)
+    host = replace(host, relay_output=False)
     if found and found.code == "worker-crash" and _room_cures_bus_error(job, trace, host):
         trace.cured_by_room = True
-        found, doubt = _diagnose(trace), None
-    limit = plan.settings.open_files
-    if found and found.code == "open-files-exhausted" and limit and trace.inherited_files:
-        # The descriptors of the test process and the plugin must not tip it over.
-        roomier = replace(plan.settings, open_files=limit + trace.inherited_files)
-        again = supervise(
-            job, replace(trace.plan, settings=roomier), replace(host, relay_output=False)
+        found = _diagnose(trace)
+    if not found:
+        return trace, None
+    if found.code == "shm-exhausted":
+        trace.with_room = _with_room(job, trace, host)
+        return trace, _diagnose(trace)
+    if found.code == "source-error" and isinstance(job.source, Script) and trace.cut_short:
+        trace.caveats.append(
+            f"the script raised {found.surfaced_as} after an epoch was cut short, which may be "
+            "the cause; batches=all settles that"
         )
-        if not (second := _diagnose(again)) or second.code != found.code:
-            return again, second
-    if found:
-        text.add(found, doubt)
-    return trace, found
+        return trace, None
+    return (trace, found) if trace.plan.fresh else _clear_the_fork(job, trace, found, host)
+
+
+def short_stall(trace: Trace) -> float:
+    """The `stall` for a repeat of this run."""
+    took = trace.seconds - (trace.stalled_for or 0)
+    return min(trace.plan.settings.stall, max(_SHORT_STALL, 2 * took))
+
+
+def has_time_for_fresh(host: Host) -> bool:
+    return not host.deadline or time.monotonic() + _FRESH_START < host.deadline
+
+
+def run_fresh(job: Job, plan: Plan, host: Host) -> Trace:
+    """Raises `CannotStart` if the job never reached the new interpreter."""
+    trace = supervise(job, replace(plan, fresh=True), host)
+    halted = [state for state in [*trace.crashed, *trace.stuck] if state.worker < 0]
+    if trace.not_begun or any(state.phase == Phase.BOOT for state in halted):
+        raise CannotStart(trace.not_begun or "a new interpreter died or hung while loading it")
+    return trace
+
+
+def _first_run(job: Job, plan: Plan, host: Host) -> Trace:
+    asked = plan.settings.trainer
+    kind = host.usual_trainer if asked == "auto" else asked
+    spoilt = cuda.why_a_fork_fails() if kind == "fork" else None
+    if spoilt and asked == "fork":
+        raise UsageError(f"trainer=fork cannot work here, since {spoilt}: use trainer=auto")
+    if kind == "fork" and not spoilt:
+        return supervise(job, plan, host)
+    try:
+        return run_fresh(job, plan, host)
+    except CannotStart as error:
+        obstacle = f"{error}; pass a function that builds the loader"
+    if not spoilt:
+        raise UsageError(f"trainer=fresh cannot take this source: {obstacle}")
+    trace = supervise(job, plan, host)
+    why = f"{spoilt}, and a fresh trainer cannot take this source: {obstacle}"
+    failures = trace.failures or ([trace.surfaced] if trace.surfaced else [])
+    if any(each.place.worker < 0 and text.says(each.error, _SPOILT_BY_FORK) for each in failures):
+        raise UsageError(f"the trainer cannot use the GPU, since {why}")
+    trace.caveats.append(f"CUDA was simulated, since {why}")
+    return trace
 
 
 def _diagnose(trace: Trace) -> Finding | None:
@@ -60,11 +101,67 @@ def _diagnose(trace: Trace) -> Finding | None:
     return loud.diagnose(trace)
 
 
-def _fork_is_suspect(job: Job, trace: Trace, found: Finding) -> bool:
-    if trace.plan.fresh or found.worker is not None:
-        return False
-    built_there = sources.is_function(job.source) or isinstance(job.source, Script)
-    return found.code == "hang" or (found.code == "worker-crash" and not built_there)
+def _is_same(found: Finding, other: Finding | None) -> bool:
+    return other is not None and other.code == found.code
+
+
+def _clear_the_fork(job: Job, trace: Trace, found: Finding, host: Host) -> Outcome:
+    """A fork has none of the test process's threads, and so may fail where training would not."""
+    if found.worker is not None:
+        if found.code == "hang" and trace.start == "fork":
+            text.add(
+                found,
+                "The worker also inherited what earlier tests left in the test process. The "
+                "`confirm` setting tells whether it hangs in a new interpreter too.",
+            )
+        return trace, found
+    lost = threads.serving(job.source)
+    crashed = found.code == "worker-crash" and sources.is_built(job.source)
+    if not (found.code == "hang" or crashed or (lost and found._error)):
+        return trace, found
+    plan = replace(trace.plan, settings=replace(trace.plan.settings, stall=short_stall(trace)))
+    if plan.settings.trainer == "auto" and has_time_for_fresh(host):
+        try:
+            return _compare_with_fresh(job, (trace, found), plan, host)
+        except CannotStart:
+            pass
+    if lost and found.code == "hang":
+        trace.caveats.append(
+            f"not checked: loading waited for the thread {lost[0]!r}, which a fork of the test "
+            "process does not have; pass a function that builds the loader"
+        )
+        return trace, None
+    if lost or sources.is_built(job.source):
+        text.add(
+            found,
+            "This run was forked from the test process, and a fork loses its threads, so that "
+            "may be the cause. Pass a function that builds the loader to settle it.",
+        )
+    return trace, found
+
+
+def _compare_with_fresh(job: Job, first: Outcome, short: Plan, host: Host) -> Outcome:
+    """The fork is the cause only if the fault leaves with it, and comes back with it."""
+    trace, found = first
+    assert found
+    # The whole stall, since a run that gets further may meet slower samples.
+    fresh = run_fresh(job, trace.plan, host)
+    other = _diagnose(fresh)
+    if _is_same(found, other):
+        return first
+    if _is_same(found, _diagnose(supervise(job, short, host))):
+        fresh.caveats.append(
+            f"a fork of the test process gave {found.code} twice and a fresh trainer did not, so "
+            "this is the fresh trainer's result"
+        )
+        return fresh, other
+    trace.caveats.append(f"the {found.code} occurred in the first run, and not in two later ones")
+    text.add(
+        found,
+        "It did not occur again in two later runs. Look for what only a first run does, such as "
+        "filling a cache.",
+    )
+    return first
 
 
 def _room_cures_bus_error(job: Job, trace: Trace, host: Host) -> bool:
@@ -73,15 +170,18 @@ def _room_cures_bus_error(job: Job, trace: Trace, host: Host) -> bool:
     if internals.can_watch_sharing() or not plan.shm_limit or not trace.bus_errors:
         return False
     unlimited = replace(plan, settings=replace(plan.settings, shm=None))
-    return not supervise(job, unlimited, replace(host, relay_output=False)).bus_errors
+    return not supervise(job, unlimited, host).bus_errors
 
 
-def _fresh(job: Job, plan: Plan, host: Host) -> Trace | None:
-    try:
-        trace = supervise(job, replace(plan, fresh=True), host)
-    except CannotPickle:
+def _with_room(job: Job, trace: Trace, host: Host) -> Trace | None:
+    """An overflow ends a run before its largest batch, or its validation, has been seen."""
+    plan = trace.plan
+    room = psutil.virtual_memory().available // 2
+    # Only a limit that can be lifted is worth the run, and only if the machine can spare it.
+    if trace.finished or not plan.shm_limit or 2 * plan.shm_limit > room:
         return None
-    never_began = any(
-        s.worker < 0 and s.phase == Phase.BOOT for s in [*trace.crashed, *trace.stuck]
-    )
-    return None if never_began else trace
+    if not (host.sizes_overflows and has_time_for_fresh(host)):
+        return None
+    settings = replace(plan.settings, shm=room, ranks=1, memory=None, worker_memory=None)
+    roomy = supervise(job, replace(plan, settings=settings, record=None), host)
+    return roomy if roomy.delivered and roomy.delivered >= trace.delivered else None

@@ -6,27 +6,38 @@ import pickle
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from .. import shm
-from ..diagnose import errors, loud, silent, text
+from ..diagnose import endings, errors, loud, silent, text
 from ..engine import internals, sources
 from ..engine.supervisor import Host
 from ..model.cell import Cell, why_unavailable
 from ..model.codes import COMPARED
 from ..model.errors import UsageError
-from ..model.events import Phase
+from ..model.events import Attributes, Generators, Phase, Samples
 from ..model.plan import Job, Plan, Record, Script
-from ..model.result import Finding, LoaderFailure, Memory, ProcessMemory, Result, SharedMemory
+from ..model.result import (
+    Finding,
+    LoaderFailure,
+    LoaderRun,
+    Memory,
+    ProcessMemory,
+    Result,
+    SharedMemory,
+)
 from ..model.settings import Settings
 from ..model.trace import Trace
 from ..model.units import count
 from . import callbacks
 from .attempt import attempt
+from .confirm import confirm
 from .lab import Lab
 
 #: Samples that each worker fingerprints in an epoch. They bound the extra runs.
 _RECORD = Record(indexed=64, streamed=1024)
-_SCRIPT_LOADERS = 4
+_COMPARED_LOADERS = 4
+_Placed = TypeVar("_Placed", Samples, Generators, Attributes)
 _MAY_NEED_WORKERS = (
     "dataset-error",
     "collate-error",
@@ -80,26 +91,32 @@ def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
     for failure in trace.failures:
         if failure.phase == Phase.CALLBACK and not found:
             raise callbacks.rebuilt(failure)
+    if not found and isinstance(job.source, Script) and not trace.loaders:
+        found = endings.no_loader(trace)
     caveats = [*trace.caveats, *internals.missing(), *_weaknesses(trace)]
+    # The referee goes before the extra runs, which may warm a cache.
+    ruling = confirm(job, trace, found, host) if settings.confirm else None
     if found:
         findings = [_looked_into(found, job, trace, host)]
         if found.code in settings.ignore and not trace.finished:
             caveats.append(f"the run stopped at an ignored {found.code}")
     else:
         findings = list(_silent(job, trace, host, caveats)) if record else []
+    if ruling:
+        findings += [ruling.finding] if ruling.finding else []
+        caveats += ruling.caveats
     result = _result(trace, findings, caveats, time.monotonic() - began)
+    result.referee = ruling.verdict if ruling else None
     return Examined(job, trace, result)
 
 
 def _looked_into(found: Finding, job: Job, trace: Trace, host: Host) -> Finding:
-    if isinstance(job.source, Script):
-        job = replace(job, source=replace(job.source, focus=trace.current))
     lab = Lab(job, trace, host)
     if found.code in ("worker-crash", "hang") and (narrowed := lab.narrow(trace)):
         found = loud.diagnose(narrowed) or found
     if trace.loaders and not trace.loader.workers:
         found.without_workers = True
-    elif found.without_workers is None and found.code in _MAY_NEED_WORKERS:
+    elif found.without_workers is None and trace.loaders and found.code in _MAY_NEED_WORKERS:
         found.without_workers = lab.occurs_without_workers(found)
     elif found.code == "worker-init-error":
         found.without_workers = False
@@ -110,16 +127,15 @@ def _looked_into(found: Finding, job: Job, trace: Trace, host: Host) -> Finding:
 def _silent(job: Job, trace: Trace, host: Host, caveats: list[str]) -> Iterator[Finding]:
     ignore = trace.plan.settings.ignore
     loaders = [info for info in trace.loaders.values() if info.workers]
-    if loaders[_SCRIPT_LOADERS:]:
-        caveats.append(f"only the first {_SCRIPT_LOADERS} loaders' samples were compared")
-    for info in loaders[:_SCRIPT_LOADERS]:
-        one, focused = trace, job
-        if isinstance(job.source, Script):
-            one = _first_epoch_of(trace, info.number)
-            focused = replace(job, source=replace(job.source, focus=info.number))
-        for found in silent.diagnose(one, Lab(focused, one, host), caveats):
+    if loaders[_COMPARED_LOADERS:]:
+        caveats.append(f"only the first {_COMPARED_LOADERS} loaders' samples were compared")
+    in_script = isinstance(job.source, Script)
+    for info in loaders[:_COMPARED_LOADERS]:
+        # What a script does between epochs cannot be replayed.
+        one = _part_of(trace, info.number, epochs=1 if in_script else 2)
+        for found in silent.diagnose(one, Lab(job, one, host), caveats):
             # A later loader's data may depend on the training before it, which is not replayed.
-            if info.number and found.code == "data-mismatch":
+            if in_script and info.number and found.code == "data-mismatch":
                 continue
             errors.say_scope(found, one)
             yield found
@@ -127,13 +143,18 @@ def _silent(job: Job, trace: Trace, host: Host, caveats: list[str]) -> Iterator[
                 return
 
 
-def _first_epoch_of(trace: Trace, loader: int) -> Trace:
-    """What a script does between epochs cannot be replayed."""
+def _part_of(trace: Trace, loader: int, epochs: int) -> Trace:
+    def own(events: list[_Placed]) -> list[_Placed]:
+        return [
+            each for each in events if each.place.loader == loader and each.place.epoch < epochs
+        ]
+
     return replace(
         trace,
         current=loader,
-        samples=[e for e in trace.samples if (e.place.loader, e.place.epoch) == (loader, 0)],
-        generators=[e for e in trace.generators if (e.place.loader, e.place.epoch) == (loader, 0)],
+        samples=own(trace.samples),
+        generators=own(trace.generators),
+        attributes=own(trace.attributes),
     )
 
 
@@ -143,11 +164,29 @@ def _weaknesses(trace: Trace) -> Iterator[str]:
         yield f"cut short after {count(plan.settings.batches or 0, 'batch', 'batches')}"
     if plan.backend == "estimated" and plan.shm_limit:
         yield "shared memory was estimated from the batches, not limited"
-    if trace.finished and not trace.delivered:
-        yield "the loader gave no batch" if trace.loaders else "the script iterated no loader"
+    elif trace.stopped_pacing and plan.paced and trace.finished:
+        yield "the workers did not fill their prefetch, so the peak was added up from the batches"
+    if trace.cuda_was_simulated or plan.settings.cuda == "simulate":
+        yield "CUDA was simulated"
+    yield from endings.unnoticed_deaths(trace)
+    if trace.finished and trace.loaders and not trace.delivered:
+        yield "the loader gave no batch"
     elif plan.cell.start != "main" and trace.loaders:
         if not any(info.workers for info in trace.loaders.values()):
             yield "no loader of the script has workers; the `workers` setting gives them some"
+
+
+def loader_runs(trace: Trace) -> list[LoaderRun]:
+    return [
+        LoaderRun(
+            name=info.label or info.name,
+            built_at=text.place(info.built_at) if info.built_at else None,
+            batches=trace.batches_from[number],
+            workers=info.workers,
+            start=(info.start or trace.plan.cell.start) if info.workers else "main",
+        )
+        for number, info in sorted(trace.loaders.items())
+    ]
 
 
 def _result(trace: Trace, findings: list[Finding], caveats: list[str], seconds: float) -> Result:
@@ -158,8 +197,10 @@ def _result(trace: Trace, findings: list[Finding], caveats: list[str], seconds: 
         ProcessMemory(text.worker_of(worker), use.uss, use.pss, use.gained)
         for worker, use in sorted(trace.memory.items())
     ]
+    cell = text.cell_of(trace)
+    spawn = "warm" if plan.warm else "cold"
     return Result(
-        cell=text.cell_of(trace),
+        cell=cell,
         batches=trace.delivered,
         seconds=seconds,
         shm=SharedMemory(plan.backend or "", plan.shm_limit, trace.shm_peak, timeline),
@@ -169,7 +210,9 @@ def _result(trace: Trace, findings: list[Finding], caveats: list[str], seconds: 
         findings=[each for each in findings if each.code not in settings.ignore],
         ignored=[each for each in findings if each.code in settings.ignore],
         caveats=list(dict.fromkeys(caveats)),
-        spawn=settings.spawn if plan.cell.start == "spawn" else None,
+        spawn=spawn if cell.start == "spawn" else None,
+        loaders=loader_runs(trace),
+        trainer="fresh" if plan.fresh else "fork",
         steps=[pickle.loads(data) for data in trace.steps],
         kept=[pickle.loads(data) for data in trace.kept],
         _strict=settings.strict,

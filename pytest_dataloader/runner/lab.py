@@ -11,24 +11,24 @@ from ..diagnose.evidence import Inconclusive
 from ..engine.supervisor import Host, supervise
 from ..model.cell import MAIN, Cell
 from ..model.events import Phase
-from ..model.plan import Experiment, Job, Pass, Plan, Record
+from ..model.plan import Experiment, Job, Pass, Plan, Record, Script
 from ..model.result import Finding
 from ..model.trace import Trace
+from .attempt import short_stall
 
-#: An extra run is not kept waiting for the whole `stall`, but never less than this.
-_SHORT_STALL = 5.0
 _MOST_NARROWED = 64
 
 
 class Lab:
     def __init__(self, job: Job, real: Trace, host: Host) -> None:
-        self._job = replace(job, step=None, keep=0)
+        is_one_of_several = isinstance(job.source, Script) or real.loader.label
+        focus = real.current if is_one_of_several and job.focus is None else job.focus
+        self._job = replace(job, step=None, keep=0, focus=focus)
         self._real, self._host = real, replace(host, relay_output=False)
         self.known = host.known if len(real.loaders) == 1 else {}
         self.has_before_epoch = job.before_epoch is not None
         settings = real.plan.settings
-        took = real.seconds - (real.stalled_for or 0)
-        stall = min(settings.stall, max(_SHORT_STALL, 2 * took))
+        stall = short_stall(real)
         self._settings = replace(
             settings, shm=None, memory=None, worker_memory=None, stall=stall, open_files=None
         )
@@ -55,7 +55,8 @@ class Lab:
         cell = Cell(start, start, workers or info.workers, info.prefetch, info.persistent)
         plan = Plan(
             MAIN if start == "main" else cell,
-            replace(self._settings, batches=batches),
+            # Any other method than the real run's is asked for on purpose.
+            replace(self._settings, batches=batches, start_is_given=True),
             # The same as the real run's, so that a small /dev/shm on the host stops neither.
             None if start == "main" else self._real.plan.backend,
             tuple(passes),
@@ -63,6 +64,8 @@ class Lab:
             experiment,
         )
         trace = self._supervise(plan)
+        if trace.finished and not trace.loaders:
+            raise Inconclusive("a reference run did not reach the loader")
         if trace.failures or trace.cuda or not trace.finished:
             found = loud.diagnose(trace)
             why = found.text.partition("\n")[0] if found else trace.refusal or "a callback failed"
@@ -78,7 +81,7 @@ class Lab:
             plans.append(
                 Plan(MAIN, settings, passes=(Pass(found._place.epoch, (found._request,)),))
             )
-        batches = real.delivered + real.loader.in_flight
+        batches = real.batches_from[real.current] + real.loader.in_flight
         if found.code == "open-files-exhausted":
             batches *= 2
         plans.append(Plan(MAIN, replace(settings, batches=batches)))

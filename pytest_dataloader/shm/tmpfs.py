@@ -15,7 +15,7 @@ from .libc import call
 SHM = "/dev/shm"
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
-_NOSUID_NODEV, _BIND, _RECURSIVE, _PRIVATE = 0x6, 0x1000, 0x4000, 0x40000
+_NOSUID_NODEV, _BIND, _RECURSIVE, _SLAVE = 0x6, 0x1000, 0x4000, 0x80000
 #: Stands for no limit: a tmpfs of size 0 is unlimited, but then counts no blocks.
 _HUGE = 2**46
 _HOW_TO_ALLOW = (
@@ -34,8 +34,9 @@ class Meter:
 def mount_private(limit: int | None) -> None:
     """Gives this process, which must have one thread, and its children their own /dev/shm."""
     as_user = _unshare()
-    # Without this the mount below could spread to the host.
-    call("mount", None, b"/", None, _RECURSIVE | _PRIVATE, None)
+    # The mount below must not spread to the host, but the host's later mounts must arrive here:
+    # a cluster mounts its home and data folders at their first use.
+    call("mount", None, b"/", None, _RECURSIVE | _SLAVE, None)
     host = os.open(SHM, os.O_RDONLY | os.O_DIRECTORY)
     try:
         options = f"size={limit or _HUGE},mode=1777".encode()

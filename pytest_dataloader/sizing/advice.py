@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 
-from ..diagnose.demand import HEADROOM
+from ..diagnose.demand import DOCKER_DEFAULT, HEADROOM, NCCL_NOTE
 from ..model.sizing import Sizing
 from ..model.tables import aligned
 from ..model.units import count, show_size, whole_mib
@@ -44,13 +44,18 @@ def describe(sizing: Sizing) -> str:
         [
             "recommended",
             show_size(sizing.recommended),
-            f"one more batch, and {HEADROOM:.0%} headroom",
+            "Docker's default is enough"
+            if sizing.recommended == DOCKER_DEFAULT
+            else f"{HEADROOM:.0%} headroom, and one more batch",
         ],
         ["memory limit", show_size(sizing.memory), "loading and /dev/shm, without the model"],
         ["largest batch", show_size(sizing.largest_batch), f"{sizing.in_flight} in flight"],
     ]
     lines = [f"/dev/shm for {sizing.cell}{ranks} ({sizing.backend} backend)", ""]
     lines += [f"  {line}" for line in aligned(rows)]
+    if len(sizing.loaders) > 1:
+        lines += ["", *(f"  {loader}" for loader in sizing.loaders)]
+    lines += ["", f"  {NCCL_NOTE}"]
     lines += [f"  * {caveat}" for caveat in sizing.caveats]
     lines += _what_fits(sizing)
     for name, snippet in sizing.snippets.items():

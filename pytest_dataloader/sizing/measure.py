@@ -11,13 +11,13 @@ from ..engine import sources
 from ..engine.supervisor import Host
 from ..model.cell import MAIN, Cell, cells_of, why_unavailable
 from ..model.errors import UsageError
-from ..model.plan import Job, Plan
+from ..model.plan import Job, Plan, Script
 from ..model.result import LoaderFailure
 from ..model.settings import Settings
 from ..model.sizing import Option, Sizing
 from ..model.trace import Trace
 from ..model.units import MIB, count, whole_mib, whole_pages
-from ..runner.cell import backend_for, measure
+from ..runner.cell import backend_for, loader_runs, measure
 from . import advice
 
 #: A limit that is never reached. Setting one turns on the slow step and the memory meter.
@@ -59,11 +59,20 @@ class _Sizer:
     def __init__(self, job: Job, cell: Cell, settings: Settings, host: Host) -> None:
         __tracebackhide__ = True
         sources.check_job(job)
-        self._job, self._settings, self._host = job, settings, replace(host, relay_output=False)
+        self._job, self._settings, self._host = (
+            job,
+            settings,
+            replace(host, relay_output=False, sizes_overflows=False),
+        )
         self._backend = backend_for(settings)
         self._free = replace(settings, shm=None, memory=None, worker_memory=None, ranks=1)
         self.trace = self._run(cell, replace(self._free, memory=_UNREACHABLE, spawn="warm"))
-        self._cell, self._demand = text.cell_of(self.trace), Demand.of(self.trace)
+        if not self.trace.loaders:
+            raise UsageError(
+                "the script ended without iterating a DataLoader, so nothing was sized"
+            )
+        self._cell, self._demand = cell, Demand.of(self.trace)
+        self._is_one_loader = len(self.trace.loaders) == 1 and not isinstance(job.source, Script)
 
     def _run(self, cell: Cell, settings: Settings, *, timed: bool = False) -> Trace:
         __tracebackhide__ = True
@@ -90,8 +99,8 @@ class _Sizer:
     def sizing(self, caveats: list[str]) -> Sizing:
         trace, demand, ranks = self.trace, self._demand, self._settings.ranks
         minimum, confirmed = self._minimum()
-        in_flight = trace.loader.in_flight
-        recommended = max(demand.recommended(in_flight), whole_mib(1.1 * minimum) * MIB)
+        recommended = replace(demand, peak=max(demand.peak, minimum)).recommended(ranks)
+        caveats += trace.caveats
         private = self._private_memory(trace)
         if trace.cut_short:
             caveats.append(f"only {count(trace.delivered, 'batch', 'batches')} were seen")
@@ -99,20 +108,21 @@ class _Sizer:
             caveats.append("shared memory was estimated from the batches")
         field = demand.largest_field
         sizing = Sizing(
-            cell=self._cell,
+            cell=text.cell_of(replace(trace, current=demand.loader.number)),
             backend=self._backend,
             ranks=ranks,
             minimum=minimum * ranks,
             confirmed=confirmed,
-            recommended=recommended * ranks,
-            memory=whole_mib((private * _MEMORY_HEADROOM + recommended) * ranks) * MIB,
+            recommended=recommended,
+            memory=whole_mib(private * _MEMORY_HEADROOM * ranks + recommended) * MIB,
             largest_batch=demand.most,
             largest_field=describe_field(field) if field else None,
-            in_flight=in_flight,
+            in_flight=demand.in_flight,
+            loaders=loader_runs(trace),
             limit=self._settings.shm,
             caveats=caveats,
         )
-        if (limit := self._settings.share(sizing.limit)) and self._cell.workers:
+        if (limit := self._settings.share(sizing.limit)) and sizing.cell.workers:
             self._find_what_fits(sizing, limit)
         sizing.snippets = advice.snippets(sizing)
         sizing.text = advice.describe(sizing)
@@ -124,19 +134,22 @@ class _Sizer:
         return peak.total - peak.shared if peak else 0
 
     def _choices(self) -> list[Cell]:
-        own, settings = self._cell, self._settings
+        own, settings = self._demand.loader, self._settings
         most = max(own.workers or 1, min(os.cpu_count() or 1, 8))
         workers = settings.workers or {own.workers or 1, *(2**n for n in range(most.bit_length()))}
         prefetch = settings.prefetch or {own.prefetch or 1, 1, 2}
         return [
-            replace(own, workers=w, prefetch=p)
+            replace(self._cell, workers=w, prefetch=p)
             for w in sorted(workers)
             if w
             for p in sorted(prefetch)
         ]
 
     def _find_what_fits(self, sizing: Sizing, limit: int) -> None:
+        # The rows are many, and a fork shows their sizes and speeds as well as a fresh trainer.
+        host, self._host = self._host, replace(self._host, usual_trainer="fork")
         options = [self._option(cell, limit) for cell in [MAIN, *self._choices()]]
+        self._host = host
         for option in sorted(options[1:], key=lambda each: -each.samples_per_second):
             if option.fits:
                 if self._passes(
@@ -147,15 +160,22 @@ class _Sizer:
                 options[options.index(option)] = replace(option, fits=False)
         sizing.options = options
         if not sizing.best and options[1].shm > limit:
-            sizing.batch_size = self._demand.fitting_batch_size(limit, in_flight=2)
+            sizing.batch_size = self._demand.fitting_batch_size(limit, prefetched=1)
 
     def _option(self, cell: Cell, limit: int) -> Option:
-        in_flight = (cell.workers or 0) * (cell.prefetch or 0) + 1
+        loader = self._demand.loader
+        in_flight = (cell.workers or 0) * (cell.prefetch or 0) + self._demand.held
         batches = min(_ROW_BATCHES + in_flight, self._settings.batches or 2**62)
         short = replace(self._free, batches=batches, epochs=1, spawn="warm")
-        paced = self._run(cell, replace(short, memory=_UNREACHABLE))
+        # Only a whole run shows which of several loaders live together.
+        whole = replace(self._free, spawn="warm")
+        paced = self._run(
+            cell, replace(short if self._is_one_loader else whole, memory=_UNREACHABLE)
+        )
         # A short run may not meet the largest batches, but the first run did.
-        window = paced.shm_base + self.trace.fullest_window(in_flight) if cell.workers else 0
+        window = (
+            paced.shm_base + self.trace.fullest_window(loader, in_flight) if cell.workers else 0
+        )
         shm = max(paced.shm_peak, window)
         memory = self._private_memory(paced) + shm
         within = memory <= (self._settings.share(self._settings.memory) or memory)
@@ -165,8 +185,11 @@ class _Sizer:
 
 def _samples_per_second(trace: Trace) -> float:
     """From the first batch on, so start-up is left out; each worker has made one by then."""
-    if not (trace.passes and trace.batches and trace.passes[0].seconds):
+    if not trace.passes:
         return 0.0
-    done = trace.passes[0]
-    each = sum(batch.samples for batch in trace.batches) / len(trace.batches)
+    done = max(trace.passes, key=lambda each: each.batches)
+    samples = [batch.samples for batch in trace.batches if batch.place.loader == done.loader]
+    if not (samples and done.seconds):
+        return 0.0
+    each = sum(samples) / len(samples)
     return round(each * max(1, done.batches - max(1, trace.loader.workers)) / done.seconds, 1)

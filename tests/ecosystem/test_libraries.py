@@ -1,7 +1,10 @@
 """Other libraries' loaders. They need the `ecosystem` extra, and are skipped without it."""
 
+import re
+
 import pytest
 import torch
+from loaders import Blocks
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from pytest_dataloader import UsageError
@@ -84,3 +87,75 @@ def test_a_combined_loader_is_refused(dl):
     utilities = pytest.importorskip("lightning.pytorch.utilities")
     with pytest.raises(UsageError, match="CombinedLoader holds 2 loaders"):
         dl.check(utilities.CombinedLoader({"a": DataLoader(Crewed()), "b": DataLoader(Crewed())}))
+
+
+STATEFUL = """
+    from loaders import *
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def test_it():
+        loader = StatefulDataLoader(Stream(sharded=False), num_workers=2)
+        loader.state_dict()
+        assert list(loader)
+
+    if __name__ == "__main__":
+        test_it()
+"""
+
+
+@pytest.mark.dataloader(start="fork")
+def test_a_stateful_loader_in_a_script_and_in_an_audit(dl, project):
+    pytest.importorskip("torchdata")
+    with dl.finds("duplicate-samples", match="built at test_it.py:6"):
+        dl.script(project.write(STATEFUL))
+    project.pytest("--dl-audit", "--dl-start=fork").stdout.fnmatch_lines(["audit: 1 of 1 *"])
+
+
+@pytest.mark.dataloader(start="fork", shm="1G")
+def test_a_lightning_data_module(dl):
+    lightning = pytest.importorskip("lightning")
+
+    class Data(lightning.LightningDataModule):
+        def setup(self, stage):
+            self.data = Crewed()
+
+        def train_dataloader(self):
+            return DataLoader(self.data)
+
+        def val_dataloader(self):
+            return DataLoader(self.data, batch_size=4)
+
+    assert [(each.name, each.batches) for each in dl.check(Data()).loaders] == [
+        ("train", 12),
+        ("val", 3),
+    ]
+
+
+def test_the_advice_for_accelerates_loader_is_enough(run, find):
+    accelerate = pytest.importorskip("accelerate")
+
+    def source(**options):
+        loader = DataLoader(Blocks(), **{"num_workers": 2, "prefetch_factor": 4, **options})
+        return lambda: accelerate.Accelerator(cpu=True).prepare(loader)
+
+    text = find("shm-exhausted", source(), settings={"shm": "6500k"}).text
+    workers, prefetch = map(
+        int, re.search(r"num_workers=(\d), prefetch_factor=(\d)", text).groups()
+    )
+    mended = source(num_workers=workers, prefetch_factor=prefetch)
+    result = run(mended, settings={"shm": "6500k"}, step=lambda batch: batch[0, 0].item())
+    assert result.ok and result.steps == list(range(24))
+
+
+def test_a_loader_keeps_another_librarys_context(project):
+    pytest.importorskip("loky")
+    project.tests("""
+        from loky.backend import get_context
+        from torch.utils.data import DataLoader
+
+        def test_it(dl):
+            options = dict(num_workers=1, multiprocessing_context=get_context("loky"))
+            dl.check(lambda: DataLoader(range(4), collate_fn=lambda rows: rows, **options))
+    """)
+    project.pytest("-k", "spawn").assert_outcomes(passed=1)
+    assert project.runs[0]["cell"]["start"] == "loky"
