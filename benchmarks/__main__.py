@@ -8,7 +8,7 @@ import sys
 
 from pytest_dataloader.report.data import environment
 
-from . import accuracy, soak, speed
+from . import accuracy, soak, speed, trainers
 
 BENCHMARKS = {
     "matrix": speed.matrix,
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "scaling": speed.scaling,
     "peaks": accuracy.peaks,
     "edge": accuracy.edge,
+    "trainers": trainers.trainers,
     "soak": soak.soak,
 }
 
