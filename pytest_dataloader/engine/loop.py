@@ -128,4 +128,5 @@ class Loop:
                 snapshot.undo(before, paths)
             digests = {path: after[path].digest for path in paths}
             shown = {path: f"{before[path].shown} -> {after[path].shown}" for path in paths}
-            self._probe.emit(Attributes(Place(epoch=epoch), digests, shown))
+            shareable = snapshot.shareable(before, after, paths)
+            self._probe.emit(Attributes(Place(epoch=epoch), digests, shown, shareable))

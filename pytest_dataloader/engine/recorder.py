@@ -31,6 +31,7 @@ class Recorder:
         self._ended = False
         self._stored: dict[str, Any] = {}
         self._perturbed: set[int] = set()
+        self._homes = generators.Homes(roots)
         self._batch = Batch(probe.slot.place)
         self._clear()
         if plan.experiment.pin_globals:
@@ -60,7 +61,8 @@ class Recorder:
         for path in self._probe.plan.experiment.disturb:
             if place.fetch <= 1 and path in known:
                 generators.move_on(known[path])
-        self._probe.emit(Generators(place, generators.digests(known)))
+        homes = self._homes.of_new(known) if self._probe.in_worker and not place.epoch else {}
+        self._probe.emit(Generators(place, generators.digests(known), homes))
 
     def begin(self, batch: Batch) -> None:
         self._batch = batch

@@ -225,12 +225,36 @@ class Samples:
     ended: bool = False
 
 
+class GeneratorHome(NamedTuple):
+    """What a fix must know to seed a generator."""
+
+    #: The path of the object to seed: the generator, or the library's pipeline that holds it.
+    owner: str
+    kind: str  # a name that `diagnose.seeding` knows
+    #: The module whose global it is reached through.
+    module: str | None = None
+    #: The user's iterable dataset that draws from it, and that one's path if it holds it.
+    stream_class: str | None = None
+    stream: str | None = None
+
+
 @dataclass(frozen=True)
 class Generators:
     """Digests of the random generators' states, before the fetch that `place` names."""
 
     place: Place
     states: dict[str, int]
+    homes: dict[str, GeneratorHome] = field(default_factory=dict)
+
+
+class Shareable(NamedTuple):
+    """A changing attribute whose old and new values would fit one shared tensor."""
+
+    holder_class: str
+    #: How it is read back: "number", "list", "tuple", "array" or "tensor".
+    form: str
+    #: Whether it holds Python floats, which torch would round to 32 bits.
+    floats: bool = False
 
 
 @dataclass(frozen=True)
@@ -240,6 +264,7 @@ class Attributes:
     place: Place
     digests: dict[str, int]
     shown: dict[str, str] = field(default_factory=dict)
+    shareable: dict[str, Shareable] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

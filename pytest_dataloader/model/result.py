@@ -44,6 +44,8 @@ class Finding:
     #: The sample's field that shows a silent fault.
     _field: str | None = field(default=None, repr=False)
     _generators: list[str] = field(default_factory=list, repr=False)
+    #: The paragraph of `text` that holds only if the fault also occurs with no workers.
+    _record_fix: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
