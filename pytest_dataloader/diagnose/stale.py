@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ..model.events import Shareable
 from ..model.result import Finding
 from ..model.trace import Trace
 from . import evidence as ev
 from . import text
+
+#: With more attributes than this, the code for sharing them is longer than it is worth.
+_MOST_SHARED = 4
+_READERS = {
+    "number": "{}.item()",
+    "list": "{}.tolist()  # a copy: to change it, assign a whole list",
+    "tuple": "tuple({}.tolist())",
+    "array": "{}.numpy()  # an array, which may be changed in place",
+    "tensor": "{}",
+}
 
 
 def check(real: Trace, reference: Trace, lab: ev.Lab) -> Finding | None:
@@ -34,18 +45,46 @@ def check(real: Trace, reference: Trace, lab: ev.Lab) -> Finding | None:
     field = next((field for field in ev.differences(*after) if field not in noise), None)
     if not field:
         return None
-    name = paths[0].rpartition(".")[2]
     return text.finding(
         "stale-worker-state",
         real,
         f"with persistent_workers=True, the workers never see {', '.join(paths[:4])} change",
         text.block(*(f"{path}: {changed.shown[path]}" for path in paths[:8])),
         f"The workers keep the copy that they started with, and {field} depends on it.",
-        "Fix: Turn persistent_workers off, or keep the value in shared memory:",
-        text.code(
-            f"self.{name} = torch.zeros((), dtype=torch.int64).share_memory_()  # in __init__",
-            f"self.{name}.fill_(value)  # between epochs",
-        ),
+        *_fix(paths, changed.shareable),
         culprits=paths,
         _field=field,
+    )
+
+
+def _fix(paths: list[str], shareable: dict[str, Shareable]) -> list[str]:
+    fix = "Fix: Set persistent_workers=False, so that each epoch's workers get a new copy."
+    if any(path not in shareable for path in paths):
+        return [f"{fix} Shared memory cannot carry this change: it holds numbers of a fixed shape."]
+    if len(paths) > _MOST_SHARED:
+        return [fix]
+    parts = [f"{fix} Or keep what changes in shared memory, with a first value set in __init__."]
+    for name, value in dict.fromkeys((path.rpartition(".")[2], shareable[path]) for path in paths):
+        parts += [f"Add this to {value.holder_class}, or to a subclass:", _property(name, value)]
+    return parts
+
+
+def _property(name: str, value: Shareable) -> str:
+    """A property leaves the code that reads and sets the attribute as it is."""
+    shared = f"self._shared_{name}"
+    source = "np.array(value)" if value.form == "array" else "value"
+    dtype = ", dtype=torch.float64" if value.floats else ""
+    return text.code(
+        "@property",
+        f"def {name}(self):",
+        f"    return {_READERS[value.form].format(shared)}",
+        "",
+        f"@{name}.setter",
+        f"def {name}(self, value):",
+        f"    new = torch.as_tensor({source}{dtype})",
+        f'    if not hasattr(self, "_shared_{name}"):',
+        f"        {shared} = new.clone().share_memory_()",
+        f"    old = {shared}",
+        '    assert (new.shape, new.dtype) == (old.shape, old.dtype), "it no longer fits"',
+        "    old.copy_(new)",
     )
