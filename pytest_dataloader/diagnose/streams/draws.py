@@ -6,11 +6,15 @@ import itertools
 from collections import Counter
 from dataclasses import replace
 
+from ...model.events import Prints
 from ...model.result import Finding
 from .. import evidence as ev
 from .. import randomness
-from .identity import overlap, stays_near, values
+from .identity import mostly_distinct, overlap, stays_near, values
 from .runs import FEWEST, Runs, has_ended
+
+#: Telling generators apart takes extra runs for each, so it is done for no more than this many.
+_MOST_TOLD_APART = 6
 
 
 def between_workers(runs: Runs) -> Finding | None:
@@ -24,8 +28,36 @@ def between_workers(runs: Runs) -> Finding | None:
     ]
     if not generators or not (field := _drawn_field(runs, generators)):
         return None
+    if 1 < len(generators) <= _MOST_TOLD_APART:
+        generators = _without_shuffles(runs, generators, field) or generators
     evidence = f"It is in the same state in each worker after every batch, and it decides {field}."
     return randomness.duplicated(runs.real, generators, field, evidence)
+
+
+def _without_shuffles(runs: Runs, generators: list[str], field: str) -> list[str]:
+    """One that shuffles is rightly alike in all workers. Seeding it apart would spoil the split."""
+    kept = []
+    stays_close = {}
+    for path in generators:
+        shaken = ev.samples(runs.again(replace(runs.same, disturb=(path,))))
+        if _is_reordered(runs.expected, shaken):
+            continue
+        kept.append(path)
+        if field in ev.differences(runs.expected, shaken):
+            stays_close[path] = stays_near(list(zip(runs.expected, shaken, strict=False)), field)
+    if any(stays_close.values()):
+        # Where every field is noisy, a shuffle shows only in how far it moves the values.
+        return [path for path in kept if stays_close.get(path, True)]
+    return kept
+
+
+def _is_reordered(one: list[Prints], other: list[Prints]) -> bool:
+    """Whether some field has the same values in other places."""
+    for field, places in ev.differences(one, other).items():
+        before, after = (values([run[n] for n in places], field) for run in (one, other))
+        if mostly_distinct(before) and overlap(before, after) >= 0.5:
+            return True
+    return False
 
 
 def _drawn_field(runs: Runs, generators: list[str]) -> str | None:
@@ -68,5 +100,18 @@ def between_epochs(runs: Runs) -> Finding | None:
         is_data = reordered or any(each[field].kind == "array" for each in again if field in each)
         # A stream that we cut short may rightly resume where it stopped.
         if field not in with_workers and (generators or (is_data and has_ended(runs.first))):
-            return randomness.frozen(runs.real, generators, field, len(varying[field]))
+            alike = _alike_in_workers(runs, generators, reordered)
+            return randomness.frozen(runs.real, generators, field, len(varying[field]), alike)
     return None
+
+
+def _alike_in_workers(runs: Runs, generators: list[str], reordered: bool) -> list[str]:
+    """Those that the split may rely on. Had they decided content, that would have been found."""
+    if runs.workers == 1:
+        return generators if reordered else []
+    histories = ev.histories(runs.real, 0)
+    return [
+        path
+        for path in generators
+        if len({history.get(1) for history in histories[path].values()}) == 1
+    ]

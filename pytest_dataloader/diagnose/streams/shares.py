@@ -109,9 +109,12 @@ def _finding(runs: Runs, code: str, sentence: str, identity: Identity, *evidence
         sentence,
         *evidence,
         shared if handles else None,
-        "Fix: Every worker runs __iter__. Split the records between them once, with no overlap "
-        "and no remainder:",
+        "Fix: Every worker runs __iter__, so split the records between them exactly once. Use "
+        "this in place of any split that is there, with records that are whole and in the same "
+        "order in every worker:",
         text.code(*_SHARDING),
+        "Shuffle after the split, and sort a set before it. If the records come from a dataset "
+        "that splits itself by worker, yield them all instead.",
         culprits=handles or ["dataset.__iter__"],
         _field=identity.fields[0],
     )
