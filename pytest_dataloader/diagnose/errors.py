@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 from typing import Any
 
 from ..model.events import ErrorInfo, Failure, Phase
@@ -9,7 +11,7 @@ from ..model.origins import origin_of
 from ..model.result import Finding
 from ..model.trace import Trace
 from ..model.units import count
-from . import text
+from . import handles, text
 
 #: Messages whose cure is known, and the cure.
 _CURES = {
@@ -20,6 +22,8 @@ _CURES = {
     "step.",
     "daemonic processes are not allowed": "A worker may not start processes. Use threads there, "
     "or do this work before loading.",
+}
+_COLLATE_CURES = {
     "not resizable|equal size|size should be|Sizes of tensors must match": "Give the samples one "
     "shape in the dataset (convert, crop or pad), or pass a collate_fn that pads.",
     "NoneType|must contain tensors": "Return only tensors, arrays, numbers, strings and "
@@ -33,14 +37,35 @@ _USUAL_CURES = {
     Phase.SAMPLER: "The sampler runs in the training process, so workers are not the cause. "
     "Check its arguments against the data.",
 }
+#: The findings for which a run with no workers is made after the real one.
+_TRIED_ALONE = ("dataset-error", "collate-error", "traceback-lost", "worker-crash", "hang")
 
 
-def _cure(failure: Failure) -> str:
-    collating = failure.phase == Phase.COLLATE
-    for position, (pattern, cure) in enumerate(_CURES.items()):
-        if (collating or position < 3) and text.says(failure.error, pattern):
-            return f"Fix: {cure}"
-    if collating and not failure.odd:
+def _known_cure(failure: Failure) -> list[str]:
+    if _made_folder_twice(failure.error):
+        return [
+            "Fix: Another worker may make the folder at any moment, even just after a check that "
+            "it is missing. Accept one that is there:",
+            text.code("os.makedirs(folder, exist_ok=True)"),
+        ]
+    cures = _CURES | _COLLATE_CURES if failure.phase == Phase.COLLATE else _CURES
+    for pattern, cure in cures.items():
+        if text.says(failure.error, pattern):
+            return [f"Fix: {cure}"]
+    return []
+
+
+def _made_folder_twice(error: ErrorInfo) -> bool:
+    if "builtins.FileExistsError" not in error.bases or not error.frames:
+        return False
+    # os.mkdir has no frame of its own, so only the line that calls it tells.
+    last = error.frames[-1]
+    source = linecache.getline(last.file, last.line)
+    return bool(re.search("mkdir|makedirs", f"{last.function} {source}"))
+
+
+def _usual_cure(failure: Failure) -> str:
+    if failure.phase == Phase.COLLATE and not failure.odd:
         return "Fix: No one sample stands out, so look at collate_fn itself."
     return f"Fix: {_USUAL_CURES[failure.phase]}"
 
@@ -81,9 +106,12 @@ def raised(trace: Trace, failure: Failure) -> Finding:
         return _lost(trace, failure, sentence, facts)
     hidden = None if reached else _why_unseen(trace)
     evidence = text.traceback(error)
-    return text.finding(
-        code, trace, sentence, evidence, failure.odd, hidden, _cure(failure), **facts
-    )
+    cure = _known_cure(failure)
+    if not cure:
+        cure = [_usual_cure(failure)]
+        if failure.phase in (Phase.FETCH, Phase.COLLATE):
+            facts["_record_fix"] = cure[0]
+    return text.finding(code, trace, sentence, evidence, failure.odd, hidden, *cure, **facts)
 
 
 def _torch_garbled_it(trace: Trace) -> bool:
@@ -117,7 +145,8 @@ def _taken_for_the_end(
         f"{done.batches} of {count(length, 'batch', 'batches')} arrived."
         if done and length
         else None,
-        "Fix: Give next() a default, or raise another error:",
+        "Fix: Give next() a default. Return a sample for that case, or raise another error and "
+        "leave out the records that it names:",
         text.code("item = next(matches, None)", "if item is None:", "    raise LookupError(index)"),
         **facts,
     )
@@ -191,8 +220,16 @@ def short_batch(trace: Trace) -> Finding | None:
 
 
 def say_scope(found: Finding, trace: Trace) -> None:
-    """Adds whether the fault needs workers, and what follows from that."""
-    if found.without_workers is None or not trace.loader.workers:
+    """Adds whether the fault needs workers, and settles the fix, which depends on that."""
+    if not trace.loader.workers:
+        return
+    if found.without_workers is None:
+        if found._record_fix:
+            text.add(
+                found,
+                "It was not tried with no workers. Try that first: if it passes there, the record "
+                "is sound and the fix above does not apply.",
+            )
         return
     if found.without_workers:
         where = "the record or the dataset" if found.code == "dataset-error" else "the code or data"
@@ -201,16 +238,43 @@ def say_scope(found: Finding, trace: Trace) -> None:
             f"It fails with no workers too, so the fault is in {where}, not in multiprocessing.",
         )
         return
-    why = ""
-    if found.code in ("dataset-error", "hang", "worker-crash"):
-        why = (
-            " A forked worker shares the parent's open files, connections and locks, and has "
-            "none of its threads. Open such things in the worker, on first use."
-            if trace.start == "fork"
-            else " This worker imports the modules afresh and unpickles the dataset, so globals, "
-            "class attributes and registrations made at run time are not there. Keep them on "
-            "the dataset, or set them in worker_init_fn."
+    scope = "It does not occur with no workers."
+    if found.code in _TRIED_ALONE:
+        scope += (
+            " That run came second, so a folder or a cache that the first one left behind may "
+            "have helped it."
         )
-    text.add(found, f"It does not occur with no workers.{why}")
+    text.add(found, scope)
+    if found._record_fix:
+        found.text = found.text.replace(f"\n\n{text.wrap(found._record_fix)}", "")
+    if found._record_fix or found.code == "hang":
+        text.add(found, *_worker_fixes(trace))
     if not trace.loader.own_workers:
         text.add(found, f"The loader has num_workers=0; this cell chose {trace.loader.workers}.")
+
+
+def _worker_fixes(trace: Trace) -> list[str]:
+    """For a fault that needs workers, and whose message does not tell why."""
+    if trace.start == "fork":
+        fixes = [
+            "Fix: A forked worker shares the parent's open files, connections and locks, and has "
+            "none of its threads. Make such things in the worker, on first use:",
+            handles.opened_in_each_process(),
+        ]
+    else:
+        fixes = [
+            "Fix: This worker imports the modules afresh and unpickles the dataset, so globals, "
+            "class attributes and registrations made at run time are not there. Keep them on "
+            "the dataset, or set them in worker_init_fn."
+        ]
+    if trace.loader.workers > 1:
+        fixes += [
+            "If the workers write files, one may meet another's unfinished work. Write them "
+            "before loading starts, or let each appear whole:",
+            text.code(
+                'temporary = f"{path}.{os.getpid()}"',
+                "pathlib.Path(temporary).write_bytes(data)",
+                "os.replace(temporary, path)",
+            ),
+        ]
+    return fixes

@@ -10,43 +10,44 @@ from ..model.plan import Experiment, Pass
 from ..model.result import Finding
 from ..model.trace import Trace
 from . import evidence as ev
-from . import text
+from . import handles, text
+
+
+def _cause_and_fix(trace: Trace) -> list[str]:
+    if files := trace.shared_offsets:
+        return [
+            f"{', '.join(files)} was open before the fork, so the workers share its position "
+            "and one's seek moves another's read.",
+            *handles.reopened(files),
+        ]
+    if trace.start == "fork":
+        return [
+            "Forked workers share the parent's connections and native handles.",
+            "Fix: Open them in each worker, before the read:",
+            handles.opened_in_each_process(),
+        ]
+    return [
+        "These workers are new interpreters, which differ from the training process in two ways.",
+        "They lack the globals and class attributes that were set at run time.\n"
+        "Fix: Copy such a value to the instance in __init__, and read it from there:",
+        text.code("self.table = table  # not Dataset.table, and not a global"),
+        "Their hash() of a string differs, and so does the order of a set, even a pickled one.\n"
+        "Fix: Use an order and a hash that are the same in every process:",
+        text.code(
+            "names = sorted(names)  # not list(names), or a loop over the set",
+            "number = zlib.crc32(name.encode())  # not hash(name)",
+        ),
+    ]
 
 
 def finding(trace: Trace, sentence: str, evidence: str, field: str, **facts: Any) -> Finding:
-    handles = list(trace.shared_offsets)
-    if handles:
-        cause = (
-            f"{', '.join(handles)} was open before the fork, so the workers share its position "
-            "and one's seek moves another's read.\nFix: Open the file in each worker:"
-        )
-        code = text.code(
-            "if self.pid != os.getpid():",
-            '    self.file, self.pid = open(self.path, "rb"), os.getpid()',
-        )
-    elif trace.start == "fork":
-        cause = (
-            "Forked workers share the parent's connections and native handles.\n"
-            "Fix: Open them in each worker:"
-        )
-        code = text.code(
-            "if self.pid != os.getpid():", "    self.source, self.pid = connect(), os.getpid()"
-        )
-    else:
-        cause = (
-            "These workers import the modules afresh, so they lack globals and class attributes "
-            "that were set at run time, and their hash() of a string differs.\n"
-            "Fix: Keep such values on the instance, which is pickled:"
-        )
-        code = text.code("self.table = table  # not Dataset.table, and not a global")
     return text.finding(
         "data-mismatch",
         trace,
         sentence,
         evidence,
-        cause,
-        code,
-        culprits=handles,
+        *_cause_and_fix(trace),
+        culprits=list(trace.shared_offsets),
         _field=field,
         **facts,
     )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from ..model.events import Culprit, Failure, Frame, Phase
 from ..model.result import Finding
 from ..model.trace import Trace
-from . import text
+from . import handles, paths, text
 
-_HANDLE_CURE = (
-    "Fix: Keep what is needed to make it (a path, a name), leave it out of the pickle, and make "
-    "it again in the worker on first use. In the class that holds it:"
-)
+#: These attributes of a functools.partial hold what was bound to it.
+_BOUND = ("args", "keywords")
+#: The rest of the holders are mended in the same way, so their code would only bury the evidence.
+_MOST_HOLDERS = 4
 
 
 def _evidence(culprits: tuple[Culprit, ...]) -> str:
@@ -22,22 +22,48 @@ def _evidence(culprits: tuple[Culprit, ...]) -> str:
 
 
 def _cures(culprits: tuple[Culprit, ...]) -> list[str]:
-    cures = []
-    if any(each.is_function for each in culprits):
-        cures += [
-            "Fix: Pickle sends a function by its name, so define it at module level. Bind its "
-            "arguments with functools.partial, or make it a class with __call__.",
-        ]
-    if any(each.type.startswith("class ") for each in culprits):
-        cures += ["Fix: Pickle sends a class by its name, so define it at module level."]
+    cures, state = [], []
     for each in culprits:
-        if not each.is_function and not each.type.startswith("class "):
-            name = each.path.rpartition(".")[2].partition("[")[0]
-            getstate = text.code(
-                "def __getstate__(self):", f'    return {{**vars(self), "{name}": None}}'
+        if each.is_function:
+            cures.append(
+                "Fix: Pickle sends a function by its name, so define it with def at module level. "
+                "Bind its arguments with functools.partial, or make it a class with __call__."
             )
-            return [*cures, _HANDLE_CURE, getstate]
-    return cures
+        elif each.type.startswith("class "):
+            cures.append("Fix: Pickle sends a class by its name, so define it at module level.")
+        elif "non-leaf tensor" in each.message:
+            cures.append("Fix: Store the tensor's .detach(), or compute it under torch.no_grad().")
+        elif _has_holder(each.path):
+            state.append(each.path)
+        else:
+            cures.append(
+                f"Fix: In place of {each.path}, use an object of your own that keeps what is "
+                "needed to make it (a path, a name), and makes it in the worker on first use."
+            )
+    return [*dict.fromkeys(cures), *_made_in_worker(state)]
+
+
+def _has_holder(path: str) -> bool:
+    attribute = paths.last_attribute(path)
+    return attribute is not None and not (attribute.name in _BOUND and attribute.subscripts)
+
+
+def _made_in_worker(culprits: list[str]) -> list[str]:
+    if not culprits:
+        return []
+    parts = [
+        "Fix: Leave it out of the pickle, and make it again in the worker on first use. If the "
+        "class named here is a library's, do this for the attribute of yours that leads to it."
+    ]
+    holders = handles.by_holder(culprits)
+    for holder, attributes in list(holders.items())[:_MOST_HOLDERS]:
+        whole = dict.fromkeys(each.name for each in attributes if each.subscripts)
+        note = f", where all of {', '.join(whole)} must be made again" if whole else ""
+        parts.append(f"Add this to the class of {holder}{note}:")
+        parts.append(handles.made_again([each.name for each in attributes]))
+    if len(holders) > _MOST_HOLDERS:
+        parts.append("Do the same in the other classes.")
+    return parts
 
 
 def not_sent_to_worker(trace: Trace, failure: Failure) -> Finding:
@@ -63,11 +89,22 @@ def not_sent_to_worker(trace: Trace, failure: Failure) -> Finding:
 def not_rebuilt_in_worker(trace: Trace, failure: Failure) -> Finding:
     error = failure.error
     cure = "Mend the import or the __setstate__, __reduce__ or constructor that is named above."
+    code = None
     if any(frame.function == "__getattr__" for frame in error.frames):
         cure = (
-            "Pickle looks up __setstate__ before the object has any attribute. In __getattr__, "
-            "raise AttributeError for the name that it forwards to, and for special names."
+            "Pickle looks up __setstate__ before the object has any attribute. Begin __getattr__ "
+            "with:"
         )
+        code = text.code(
+            'if name.startswith("__") or not vars(self):', "    raise AttributeError(name)"
+        )
+    elif any(frame.function == "rebuild_storage_fd" for frame in error.frames):
+        cure = (
+            "A tensor that is made only for the pickle is freed before the worker can open it. "
+            "A torch.Generator makes one, so leave it out. In its holder, with its own name:"
+        )
+        seeded = "torch.Generator().manual_seed(torch.initial_seed())"
+        code = handles.left_out_of_pickle({"generator": seeded})
     elif text.says(error, "Can't get attribute|has no attribute|No module named"):
         cure = "Define it at the top level of a module that a new interpreter can import."
     return text.finding(
@@ -77,6 +114,7 @@ def not_rebuilt_in_worker(trace: Trace, failure: Failure) -> Finding:
         f"raised {error.type}",
         text.traceback(error),
         f"Fix: {cure}",
+        code,
         worker=text.worker_of(failure.place.worker),
         without_workers=False,
         _error=error,

@@ -25,6 +25,18 @@ _SIGNAL_CURES = {
     signal.SIGKILL: "Something outside killed it, most often the system for want of memory. Set "
     "the `memory` or `worker_memory` setting to learn what grows.",
 }
+_NATIVE_CURE = "Native code failed. Try that record alone with the library in the last frame."
+#: Most batches are a list or a dict, and those have no `to`.
+_TO_DEVICE = """\
+def to_device(batch, device="cuda"):
+    if hasattr(batch, "to"):
+        return batch.to(device, non_blocking=True)
+    if isinstance(batch, dict):
+        return {key: to_device(value, device) for key, value in batch.items()}
+    if isinstance(batch, (list, tuple)):
+        items = [to_device(item, device) for item in batch]
+        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
+    return batch"""
 _FORKED_CUDA = "Cannot re-initialize CUDA in forked|CUDA error: initialization error"
 
 
@@ -37,7 +49,7 @@ def _doing(trace: Trace, state: ProcessState) -> str:
 
 
 def crash(trace: Trace, state: ProcessState) -> Finding:
-    cure = "Native code failed. Try that record alone with the library in the last frame."
+    cure = _NATIVE_CURE
     if (state.code or 0) >= 0 and state.code is not None:
         cure = "Something ended the process with os._exit() or C's exit(). Raise an error instead."
     elif state.code:
@@ -54,6 +66,7 @@ def crash(trace: Trace, state: ProcessState) -> Finding:
         _request=state.request,
         _place=state.place,
         _status=state.code,
+        _record_fix=f"Fix: {cure}" if cure == _NATIVE_CURE else None,
     )
 
 
@@ -73,8 +86,8 @@ def hang(trace: Trace) -> Finding:
         trace,
         f"no progress for {waited}: {text.process(first.worker)} is stuck {_doing(trace, first)}",
         *stacks,
-        "Fix: Find what the last frame waits for, and give that wait a timeout. If it is only "
-        "slow, raise the `stall` setting.",
+        "Fix: Find what the last frame waits for. A timeout on that wait turns the hang into an "
+        "error that can be handled. If it is only slow, raise the `stall` setting.",
         indices=list(first.indices),
         worker=text.worker_of(first.worker),
         _request=first.request,
@@ -106,11 +119,9 @@ def cuda(trace: Trace) -> Finding | None:
         f"worker {use.place.worker} {what}",
         text.block("CUDA was first used here:", *frames) if frames else None,
         why + (" The GPU was simulated for this run." if use.simulated else ""),
-        "Fix: Keep the dataset and collate_fn on the CPU, and move the batch in the training loop:",
-        text.code(
-            "for batch in DataLoader(dataset, pin_memory=True, ...):",
-            '    batch = batch.to("cuda", non_blocking=True)',
-        ),
+        "Fix: Keep the dataset and collate_fn on the CPU. Pass pin_memory=True, and move each "
+        "batch in the training loop with this:",
+        text.code(_TO_DEVICE),
         indices=list(use.indices),
         worker=use.place.worker,
         culprits=[use.field] if use.field else [],
