@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from ..model.events import Holding, MemoryUse
+from ..model.events import MemoryUse
 from ..model.result import Finding
 from ..model.trace import Trace
 from ..model.units import show_size
-from . import text
+from . import memory_fixes, text
 
 #: An attribute is blamed only if it explains this share of the memory in question.
 _SHARE = 0.25
 _MANY_OBJECTS = 1000
+#: A bounded cache gets this share of the memory that is free for it, since its size is estimated.
+_CACHE_SHARE = 0.25
 
 _Blame = tuple[list[str], list[str]]  # paragraphs, and culprits
 
@@ -25,18 +27,16 @@ def _usage(trace: Trace) -> list[str]:
     return rows
 
 
-def _blame_growth(trace: Trace, use: MemoryUse) -> _Blame | None:
+def _blame_growth(trace: Trace, use: MemoryUse, allowed: int) -> _Blame | None:
+    """`allowed` is how much this process may gain."""
     enough = _SHARE * (use.gained or 0)
     grown = max(use.holdings, key=lambda holding: holding.grown, default=None)
     if grown and grown.grown > enough:
+        samples = sum(each.samples for each in trace.batches if each.place.worker == use.worker)
         return [
             f"{grown.path} ({grown.type}) grew by {show_size(grown.grown)}. Each worker fills a "
             "cache of its own.",
-            "Fix: Bound it, or cache on disk:",
-            text.code(
-                f"if len({_on_self(grown)}) >= 100:",
-                f"    {_on_self(grown)}.clear()",
-            ),
+            *memory_fixes.for_cache(grown, samples, int(_CACHE_SHARE * allowed)),
         ], [grown.path]
     copied = next((each for each in use.holdings if each.objects > _MANY_OBJECTS), None)
     if copied and copied.bytes > enough and trace.start == "fork" and use.worker >= 0:
@@ -44,14 +44,9 @@ def _blame_growth(trace: Trace, use: MemoryUse) -> _Blame | None:
             f"{copied.path} ({copied.type}) holds {show_size(copied.bytes)} in about "
             f"{copied.objects:,} Python objects. Reading one writes its reference count, so each "
             "forked worker copies the pages that it reads.",
-            "Fix: Keep the data in one buffer, such as a NumPy array or an Arrow table:",
-            text.code(f"{_on_self(copied)} = np.array(items)  # any dtype but object"),
+            *memory_fixes.for_many_objects(copied),
         ], [copied.path]
     return None
-
-
-def _on_self(holding: Holding) -> str:
-    return f"self.{holding.path.rpartition('.')[2]}"
 
 
 def worker_grew(trace: Trace) -> Finding | None:
@@ -61,7 +56,7 @@ def worker_grew(trace: Trace) -> Finding | None:
     if not limit or not worst or (worst.gained or 0) <= limit:
         return None
     unknown = "No attribute of the dataset explains it. Look for a global cache or a native leak."
-    parts, culprits = _blame_growth(trace, worst) or ([unknown], [])
+    parts, culprits = _blame_growth(trace, worst, limit) or ([unknown], [])
     return text.finding(
         "worker-memory",
         trace,
@@ -82,16 +77,16 @@ def _blame_sampler(trace: Trace, excess: int, total: int) -> _Blame | None:
         f"The sampler, {cost.name}, takes {show_size(cost.bytes)} for its {cost.length:,} indices: "
         f"{cost.bytes / cost.length:.0f} bytes per index. The training process pays for that, not "
         "each worker. Forked workers only share those pages, which RSS counts in each of them.",
-        "Fix: Shuffle without a list. The project's examples have a sampler that computes a new "
-        "permutation for each epoch in constant memory:",
-        text.code("DataLoader(dataset, sampler=PermutationSampler(len(dataset)))"),
+        *memory_fixes.for_sampler(cost.name),
     ], ["sampler"]
 
 
-def _blame_holding(trace: Trace, total: int) -> _Blame | None:
+def _blame_holding(trace: Trace, excess: int, total: int) -> _Blame | None:
     for use in sorted(trace.memory.values(), key=lambda use: -(use.gained or 0)):
         copies = trace.loader.workers if use.worker >= 0 else 1
-        if (use.gained or 0) * copies > total / 10 and (blame := _blame_growth(trace, use)):
+        gained = use.gained or 0
+        allowed = max(0, gained - excess // copies)
+        if gained * copies > total / 10 and (blame := _blame_growth(trace, use, allowed)):
             return blame
     held = [holding for use in trace.memory.values() for holding in use.holdings]
     largest = max(held, key=lambda holding: holding.bytes, default=None)
@@ -101,8 +96,7 @@ def _blame_holding(trace: Trace, total: int) -> _Blame | None:
     return [
         f"{largest.path} ({largest.type}) holds {show_size(largest.bytes)}"
         f"{', and each worker gets a copy' if copied and 'Tensor' not in largest.type else ''}.",
-        "Fix: Read it from a memory-mapped file, which all processes share:",
-        text.code(f'{_on_self(largest)} = np.load(path, mmap_mode="r")  # open it in the worker'),
+        *memory_fixes.for_large_object(largest),
     ], [largest.path]
 
 
@@ -114,9 +108,8 @@ def over_limit(trace: Trace) -> Finding | None:
     parts |= {"shared memory": peak.shared, "pinned (estimated)": peak.pinned}
     ranks = trace.plan.settings.ranks
     usual = "Fix: Use fewer workers, less prefetch or smaller batches, or raise the limit."
-    blame = _blame_sampler(trace, peak.total - limit, peak.total) or _blame_holding(
-        trace, peak.total
-    )
+    excess = peak.total - limit
+    blame = _blame_sampler(trace, excess, peak.total) or _blame_holding(trace, excess, peak.total)
     paragraphs, culprits = blame or ([usual], [])
     return text.finding(
         "memory-limit",
