@@ -19,7 +19,8 @@ CACHING = """
 
     class Caching(Dataset):
         def __init__(self):
-            self.cache, self.slots = {{}}, [None] * 200
+            # A list is measured by a stride, which must be odd to meet both workers' slots.
+            self.cache, self.slots = {{}}, [None] * 210
 
         def __len__(self):
             return 200

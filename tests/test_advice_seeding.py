@@ -69,7 +69,8 @@ def test_one_fix_seeds_every_kind_in_every_place(run, find, editor):
     assert len(found.culprits) == 6
     # torch cannot send a torch.Generator to a spawned worker, so that takes a fix of its own.
     unsent = find("unpicklable-state", broken.Noisy(), "spawn", {"workers": 1})
-    blocks = {"fix": code_in(found)[0], "methods": code_in(unsent)[0]}
+    methods = code_in(unsent)[0].replace("...", "torch.Generator()")
+    blocks = {"fix": code_in(found)[0], "methods": methods}
     fixed = editor.save(EVERY_KIND, broken.__name__, **blocks)
     options = {"collate_fn": fixed.collate_fn, "worker_init_fn": fixed.worker_init_fn}
     for start, settings in [("fork", TWO_EPOCHS), ("spawn", PERSISTENT)]:
