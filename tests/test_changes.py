@@ -17,6 +17,7 @@ import torch
 from loaders import Numbers
 from torch.utils.data import DataLoader
 
+import pytest_dataloader
 from pytest_dataloader import UsageError
 from pytest_dataloader.model.changes import CHANGES
 
@@ -247,3 +248,18 @@ def test_lines_in_trainers_and_workers_count_under_pytest_cov(project):
     project.write("import data\ndef test_it(dl): dl.check(data.Data([0, 1]))")
     result = project.pytest("--cov=data", "--cov-report=term-missing", "--dl-workers=1")
     result.stdout.fnmatch_lines(["data.py * 0 * 100%*"])
+
+
+def test_the_fix_for_a_lock_of_the_wrong_context(run):
+    def source(context):
+        counter = multiprocessing.get_context(context).Value("i", 0)
+        return DataLoader(
+            aimed.Calls(aimed.count_up, counter), multiprocessing_context="spawn", num_workers=1
+        )
+
+    if not hasattr(multiprocessing.get_context("fork").Lock(), "_is_fork_ctx"):
+        pytest.skip("this Python sends such a lock, and the worker crashes")
+    (_, broken, *_) = pytest_dataloader.run(lambda: source("fork"))
+    assert 'get_context("spawn")' in broken.findings[0].text
+    assert broken.findings[0].culprits == ["dataset.args[0]._lock"]
+    assert run(lambda: source("spawn"), "spawn", step=int).steps == list(range(8))

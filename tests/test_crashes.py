@@ -86,12 +86,15 @@ def test_open_files_names_the_holder(find):
     assert found.culprits == ["dataset.files"] and "Too many open files" in found.text
 
 
-def test_the_test_process_own_files_do_not_count(run):
+def test_the_test_process_own_files_count_only_if_the_source_holds_them(run):
     dataset = Hoarding()
     for index in range(100):
         dataset[index]
     try:
         assert run(Numbers(), settings={"open_files": 64}).ok
+        holder = Numbers()
+        holder.files = dataset.files
+        assert run(holder, settings={"open_files": 64}).findings[0].culprits == ["dataset.files"]
     finally:
         for file in dataset.files:
             file.close()

@@ -31,6 +31,11 @@ def _cures(culprits: tuple[Culprit, ...]) -> list[str]:
             )
         elif each.type.startswith("class "):
             cures.append("Fix: Pickle sends a class by its name, so define it at module level.")
+        elif "SemLock created in a fork context" in each.message:
+            cures.append(
+                "Fix: Make the lock, Value or Queue with the context that starts the workers: "
+                'multiprocessing.get_context("spawn").Value(...), not multiprocessing.Value(...).'
+            )
         elif "non-leaf tensor" in each.message:
             cures.append("Fix: Store the tensor's .detach(), or compute it under torch.no_grad().")
         elif _has_holder(each.path):

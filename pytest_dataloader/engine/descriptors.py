@@ -128,6 +128,18 @@ def _raw_file(value: Any) -> Any:
     return value if is_a(value, io.FileIO) else None
 
 
+def held_by(source: Any) -> set[int]:
+    """The descriptors of the files that these objects keep open."""
+    found = set()
+    for _, holder in walk({"source": source}):
+        is_container = type(holder) in (list, tuple, dict)
+        for _, value in leaves(holder, objects=False) if is_container else [("", holder)]:
+            with contextlib.suppress(ValueError):  # It has been closed.
+                if (raw := _raw_file(value)) is not None:
+                    found.add(io.FileIO.fileno(raw))
+    return found
+
+
 def offsets(roots: Mapping[str, Any]) -> dict[str, int]:
     """The system's position in each file that the objects hold open."""
     found = {}

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import os
+import random
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -126,8 +127,11 @@ def _measure(value: Any, depth: int = 0) -> tuple[float, float]:
     if is_array(value):
         items, length, own = list(value.flat[:_SAMPLED]), value.size, value.nbytes
     elif is_a(value, (list, tuple)):
-        length, own = len(value), sys.getsizeof(value)
-        items = list(value[:: max(1, length // _SAMPLED)])
+        base: Any = list if is_a(value, list) else tuple
+        length, own = base.__len__(value), base.__sizeof__(value)
+        # A fixed stride could fall on the entries of one worker alone.
+        positions = random.Random(0).sample(range(length), min(length, 4 * _SAMPLED))
+        items = [base.__getitem__(value, position) for position in positions]
     elif is_a(value, _CONTAINERS):
         length, own = len(value), sys.getsizeof(value)
         items = list(itertools.islice(value.items() if is_a(value, dict) else value, _SAMPLED))

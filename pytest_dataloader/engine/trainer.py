@@ -148,7 +148,8 @@ class _Trainer:
         self._probe.slot.worker = -1
         self._pacer = Pacer(brief.container)
         if limit := self._plan.settings.open_files:
-            descriptors.set_limit(limit)
+            users = descriptors.held_by(job.source)
+            descriptors.set_limit(limit, [n for n in descriptors.open_now() if n not in users])
 
     def run(self) -> NoReturn:
         self._probe.slot.enter(Phase.SOURCE)

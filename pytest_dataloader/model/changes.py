@@ -65,7 +65,7 @@ CHANGES = (
         "`open_files` is for the user's code, so the plugin's and pytest's descriptors come on "
         "top.",
         "one_file_within_the_limit",
-        "Files that the test itself opened are not counted.",
+        "Of the files that the test opened, only the source's file objects are counted.",
     ),
     Change(
         "condition",
