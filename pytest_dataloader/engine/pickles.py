@@ -31,6 +31,7 @@ from .graph import (
 _OBJECTS = 500_000
 _CULPRITS = 20
 _PATH = 300
+_LOCK_HOLDERS = ("multiprocessing.synchronize", "multiprocessing.queues")
 _FORK_LOCK = "SemLock created in a fork context"
 
 
@@ -74,7 +75,8 @@ def _try_alone(value: Any, met: Exception | None) -> tuple[list[Any], Exception 
             return [], error
         if _FORK_LOCK in str(met) and attributes(value).get("_is_fork_ctx"):
             return [], met
-        return list(attributes(value).values()) if _FORK_LOCK in str(met) else [], None
+        parts = attributes(value).values() if _FORK_LOCK in str(met) else ()
+        return [part for part in parts if type(part).__module__ in _LOCK_HOLDERS], None
     return pickler.held, None
 
 
