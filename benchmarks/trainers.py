@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from pytest_dataloader.model.units import MIB
-from pytest_dataloader.shm import tmpfs
+from pytest_dataloader.system.shm import tmpfs
 
 from .common import ROOT, Lines, python
 

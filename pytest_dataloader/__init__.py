@@ -9,12 +9,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import check, run, size
-    from .model.cell import Cell
-    from .model.errors import UsageError
-    from .model.result import Finding, LoaderFailure, Result
-    from .model.sizing import Sizing
-    from .plugin.fixture import LoaderFixture
+    from pytest_dataloader.api import check, run, size
+    from pytest_dataloader.model.cell import Cell
+    from pytest_dataloader.model.errors import UsageError
+    from pytest_dataloader.model.result import Finding, LoaderFailure, Result
+    from pytest_dataloader.model.sizing import Sizing
+    from pytest_dataloader.plugin.fixture import LoaderFixture
 
 __all__ = [
     "Cell",

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .model.cell import cells_of
-from .model.plan import Job
-from .model.result import LoaderFailure, Result
-from .model.settings import Settings
-from .model.sizing import Sizing
+from pytest_dataloader.model.cell import cells_of
+from pytest_dataloader.model.result import LoaderFailure, Result
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.model.sizing import Sizing
+from pytest_dataloader.protocol.job import Job
 
 
 def run(
@@ -24,8 +24,8 @@ def run(
     """Runs every cell, and returns the results whatever they hold."""
     __tracebackhide__ = True
     chosen = Settings().updated(settings)
-    from .engine.supervisor import Host
-    from .runner.cell import examine
+    from pytest_dataloader.runner.cell import examine
+    from pytest_dataloader.runner.supervisor import Host
 
     job, host = Job(source, dict(loader_args or {}), before_epoch, step, keep), Host()
     return [examine(job, cell, chosen, host).result for cell in cells_of(chosen)]
@@ -52,7 +52,7 @@ def check(
 def size(source: Any, loader_args: Mapping[str, Any] | None = None, **settings: Any) -> Sizing:
     """Measures the /dev/shm that a loader needs; and, given `shm`, the settings that fit it."""
     chosen = Settings().updated(settings)
-    from .engine.supervisor import Host
-    from .sizing.measure import size_all
+    from pytest_dataloader.runner.supervisor import Host
+    from pytest_dataloader.sizing.measure import size_all
 
     return size_all(Job(source, dict(loader_args or {})), chosen, Host())

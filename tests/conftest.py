@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 import pytest_dataloader
-from pytest_dataloader import shm
+from pytest_dataloader.system import shm
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

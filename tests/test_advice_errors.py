@@ -10,7 +10,7 @@ from pasting import as_list, code_in, prose_of, values_of
 from pasting import editor_fixture as editor_fixture
 from torch.utils.data import Subset
 
-from pytest_dataloader.model.plan import Script
+from pytest_dataloader.protocol.job import Script
 
 EIGHT = list(range(8))
 

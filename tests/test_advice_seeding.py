@@ -9,7 +9,7 @@ import torch
 from pasting import as_list, assert_fresh_noise, code_in, prose_of, values_of
 from pasting import editor_fixture as editor_fixture
 
-from pytest_dataloader.engine import generators
+from pytest_dataloader.objects import generators
 
 TWO_EPOCHS = {"epochs": 2}
 PERSISTENT = {"epochs": 2, "persistent": True}

@@ -6,7 +6,7 @@ import pytest
 from pasting import as_list, code_in, prose_of, values_of
 from pasting import editor_fixture as editor_fixture
 
-from pytest_dataloader.engine import snapshot
+from pytest_dataloader.objects import snapshot
 
 PERSISTENT = {"epochs": 3, "persistent": True}
 

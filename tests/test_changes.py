@@ -202,7 +202,8 @@ def test_a_named_trainer_that_cannot_work_is_an_error(run):
 #: In namespaces of its own: mounts on a shared folder while a run's namespace already exists.
 LATE_MOUNT = """
 import os, sys
-from pytest_dataloader.shm import libc, tmpfs
+from pytest_dataloader.system import libc
+from pytest_dataloader.system.shm import tmpfs
 folder = os.fsencode(sys.argv[1])
 tmpfs._unshare()
 libc.call("mount", None, b"/", None, 0x4000 | 0x40000, None)

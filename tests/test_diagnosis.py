@@ -2,19 +2,15 @@
 
 import pytest
 
-from pytest_dataloader.diagnose.loud import diagnose
+from pytest_dataloader.checks.loud import diagnose
+from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.cell import Cell
-from pytest_dataloader.model.events import (
-    ErrorInfo,
-    Failure,
-    LoaderInfo,
-    Phase,
-    Place,
-    ShmFull,
-)
-from pytest_dataloader.model.plan import Plan
+from pytest_dataloader.model.places import ErrorInfo, Place
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.model.trace import ProcessState, Trace
+from pytest_dataloader.protocol.batches import ShmFull
+from pytest_dataloader.protocol.faults import Failure, ProcessState
+from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.progress import LoaderInfo, Phase
 
 LIMIT = 2**24
 BUS_ERROR = ProcessState(0, Phase.COLLATE, (4, 5), code=-7, place=Place(0, 0, 1, 0))

@@ -4,7 +4,7 @@ import loaders
 import pytest
 from loaders import Blocks, Numbers
 
-from pytest_dataloader.engine import internals
+from pytest_dataloader.compat import torch_internals
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from pytest_dataloader.engine import internals
     ],
 )
 def test_verdicts_hold_without_a_hook(run, find, monkeypatch, name, value):
-    monkeypatch.setattr(internals, name, value)
+    monkeypatch.setattr(torch_internals, name, value)
     healthy = run(Blocks(), settings={"shm": "7M"})
     assert healthy.ok and "lacks" in healthy.caveats[0]
     find("shm-exhausted", Blocks(), settings={"shm": "3M"})

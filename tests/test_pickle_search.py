@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_dataloader.engine.pickles import find_culprits
+from pytest_dataloader.objects.pickles import find_culprits
 
 LOCK = type(threading.Lock())
 names = st.sampled_from(["a", "b", "c"])

@@ -15,13 +15,15 @@ import pytest
 import torch
 from loaders import Numbers
 
-from pytest_dataloader.engine import baseline, openmp, repairs
-from pytest_dataloader.engine.supervisor import Host
+from pytest_dataloader.child.trainer import repairs
 from pytest_dataloader.model.cell import cells_of
 from pytest_dataloader.model.codes import COMPARED
-from pytest_dataloader.model.plan import Job
 from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.runner import baseline
 from pytest_dataloader.runner.cell import examine
+from pytest_dataloader.runner.supervisor import Host
+from pytest_dataloader.system import openmp
 
 pytestmark = [
     pytest.mark.filterwarnings("error::RuntimeWarning"),

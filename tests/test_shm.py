@@ -100,7 +100,8 @@ def test_the_mount_is_real_and_private(run, can_mount):
 #: its own, so that neither the mount nor the limit touches the host.
 CONFINE = """
 import ctypes, os, sys
-from pytest_dataloader.shm import libc, tmpfs
+from pytest_dataloader.system import libc
+from pytest_dataloader.system.shm import tmpfs
 libc.call("unshare", 0x10000000 | 0x20000)
 for name, text in ("setgroups", "deny"), ("uid_map", sys.argv[2]), ("gid_map", sys.argv[3]):
     with open(f"/proc/self/{name}", "w") as file:

@@ -13,9 +13,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from pytest_dataloader.engine import pages, warm
 from pytest_dataloader.model.codes import COMPARED
 from pytest_dataloader.model.units import MIB
+from pytest_dataloader.runner.launchers import warm
+from pytest_dataloader.system import huge_pages
 
 
 class Draws:
@@ -97,9 +98,9 @@ class TestHugePages:
         """32 MiB of small pages, which `gather` takes for the whole heap."""
         heap = mmap.mmap(-1, 32 * MIB, flags=mmap.MAP_PRIVATE)
         start = torch.frombuffer(heap, dtype=torch.uint8).data_ptr()
-        blocks = [each for each in pages._heap_blocks() if start <= each <= start + 30 * MIB]
+        blocks = [each for each in huge_pages._heap_blocks() if start <= each <= start + 30 * MIB]
         assert len(blocks) >= 15
-        monkeypatch.setattr(pages, "_heap_blocks", lambda: blocks)
+        monkeypatch.setattr(huge_pages, "_heap_blocks", lambda: blocks)
         return heap
 
     @staticmethod
@@ -108,7 +109,7 @@ class TestHugePages:
         for offset in range(0, len(heap), step * mmap.PAGESIZE):
             heap[offset] = 7
         before = rollup(name)
-        pages.gather()
+        huge_pages.gather()
         return rollup(name) - before
 
     def test_a_sparse_heap_does_not_grow(self, heap):
@@ -116,7 +117,7 @@ class TestHugePages:
 
     def test_a_system_that_has_them_off_gets_none(self, heap, monkeypatch, tmp_path):
         (tmp_path / "enabled").write_text("always madvise [never]\n")
-        monkeypatch.setattr(pages, "_SETTING", tmp_path / "enabled")
+        monkeypatch.setattr(huge_pages, "_SETTING", tmp_path / "enabled")
         assert in_a_fork(lambda: self.gained(heap, 1, "AnonHugePages")) < 8 * MIB
 
     def test_a_forks_writes_still_count_by_the_small_page(self, heap):

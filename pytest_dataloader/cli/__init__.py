@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from ..model.errors import UsageError
-from . import arguments, commands
+from pytest_dataloader.cli import arguments, commands
+from pytest_dataloader.model.errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..model.errors import UsageError
-from ..model.settings import DECLARED, Settings, option_name
-from ..report.versions import installed
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.settings import DECLARED, Settings, option_name
+from pytest_dataloader.report.versions import installed
 
 _EXAMPLES = {
     "check": ["check train.py:build_loader --shm 256M", "check data.clips:Clips --repro repro"],

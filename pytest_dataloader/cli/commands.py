@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from ..model.cell import cells_of, why_unavailable
-from ..model.errors import UsageError
-from ..model.plan import Job, Script
-from ..model.result import LoaderFailure
-from ..model.settings import Settings
-from ..report import data, terminal
-from ..report.progress import status_line
-from .arguments import settings_of
+from pytest_dataloader.cli.arguments import settings_of
+from pytest_dataloader.model.cell import cells_of, why_unavailable
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.result import LoaderFailure
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.report import data, terminal
+from pytest_dataloader.report.progress import status_line
 
 _STDERR = 2
 
@@ -38,7 +38,7 @@ def _users_output_to_stderr() -> Iterator[None]:
 
 
 def check(args: Namespace) -> int:
-    from .target import job_for
+    from pytest_dataloader.cli.target import job_for
 
     settings = _checked(args)
     with _users_output_to_stderr():
@@ -65,9 +65,9 @@ def _checked(args: Namespace) -> Settings:
 
 
 def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> list[data.Json]:
-    from ..engine.supervisor import Host
-    from ..repro.make import reproduce
-    from ..runner.cell import examine
+    from pytest_dataloader.repro.make import reproduce
+    from pytest_dataloader.runner.cell import examine
+    from pytest_dataloader.runner.supervisor import Host
 
     runs = []
     for cell in cells_of(settings):
@@ -94,19 +94,19 @@ def _report(runs: list[data.Json], args: Namespace) -> int:
                 print(found["text"], end="\n\n")
         print(*terminal.table(runs, shutil.get_terminal_size().columns), sep="\n")
     if args.html:
-        from ..report import html
+        from pytest_dataloader.report import html
 
         data.write(args.html, html.page(document))
     return any(map(data.has_failed, runs))
 
 
 def size(args: Namespace) -> int:
-    from .target import job_for
+    from pytest_dataloader.cli.target import job_for
 
     settings = settings_of(args)
     job = _script_job(args.target, args.args) if args.script else job_for(args.target)
-    from ..engine.supervisor import Host
-    from ..sizing.measure import size_all
+    from pytest_dataloader.runner.supervisor import Host
+    from pytest_dataloader.sizing.measure import size_all
 
     try:
         with _users_output_to_stderr(), status_line(_STDERR, "sizing") as progress:
@@ -120,7 +120,7 @@ def size(args: Namespace) -> int:
 
 
 def doctor(args: Namespace) -> int:
-    from ..report import machine
+    from pytest_dataloader.report import machine
 
     facts = machine.facts()
     print(data.dumps(facts) if args.json else machine.describe(facts))
@@ -128,7 +128,7 @@ def doctor(args: Namespace) -> int:
 
 
 def compare(args: Namespace) -> int:
-    from ..report.compare import compare as side_by_side
+    from pytest_dataloader.report.compare import compare as side_by_side
 
     if len(args.reports) < 2:
         raise UsageError("compare needs two or more reports: compare old.json new.json")

@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from ..model.errors import UsageError
-from ..model.plan import Job, Target
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.protocol.job import Job, Target
 
 _FORMS = "package.module:function or file.py:function"
 

@@ -7,8 +7,8 @@ import multiprocessing
 import os
 from dataclasses import dataclass
 
-from .settings import Settings
-from .units import count
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.model.units import count
 
 
 @dataclass(frozen=True)

@@ -28,13 +28,13 @@ class Change(NamedTuple):
 CHANGES = (
     Change(
         "condition",
-        "shm.tmpfs:mount_private",
+        "system.shm.tmpfs:mount_private",
         "`shm` is the size of /dev/shm. The host's entries and its later mounts stay reachable.",
         "test_the_hosts_later_mounts_arrive",
     ),
     Change(
         "condition",
-        "engine.sharing:Sharing",
+        "child.taps.sharing:Sharing",
         "Where mounting is forbidden, the emulated backend limits torch's segments. On a real "
         "mount it only meters them.",
         "test_the_limit_falls_at_the_peak",
@@ -42,26 +42,26 @@ CHANGES = (
     ),
     Change(
         "condition",
-        "engine.conditions:set_default_start",
+        "child.trainer.conditions:set_default_start",
         "A cell is a machine whose default start method is the cell's. Only a given `start` "
         "overrules the code's own choice.",
         "chooses_fork_for_its_lambda",
     ),
     Change(
         "condition",
-        "engine.conditions:vary",
+        "child.trainer.conditions:vary",
         "A cell has its workers, prefetch and persistence.",
         "workers_started_by_the_constructor",
     ),
     Change(
         "condition",
-        "engine.generators:seed_globals",
+        "objects.generators:seed_globals",
         "`seed` makes a run repeat.",
         "test_the_seed_makes_a_run_repeat",
     ),
     Change(
         "condition",
-        "engine.descriptors:set_limit",
+        "system.descriptors:set_limit",
         "`open_files` is for the user's code, so the plugin's and pytest's descriptors come on "
         "top.",
         "one_file_within_the_limit",
@@ -69,7 +69,7 @@ CHANGES = (
     ),
     Change(
         "condition",
-        "engine.pacing:Pacer.wait_for_prefetch",
+        "child.trainer.pacing:Pacer.wait_for_prefetch",
         "The verdict is that of a slow step, in a loop that holds `held` batches.",
         "workers_that_wait_for_the_loop",
         "Workers that stand still are not waited for, and a caveat says that the peak was added"
@@ -77,39 +77,39 @@ CHANGES = (
     ),
     Change(
         "condition",
-        "engine.devices:simulate",
+        "child.taps.simulated_gpu:simulate",
         "`cuda` lets code that needs a GPU run without one.",
         "test_simulation_is_always_said",
         "A caveat says that CUDA was simulated.",
     ),
     Change(
         "condition",
-        "engine.budget:Budget",
+        "child.trainer.budget:Budget",
         "`batches` ends each epoch of a script's loaders, and then the script.",
         "test_validation_is_reached",
         "Caveats name a loader that was not reached, and an error that followed a cut.",
     ),
     Change(
         "condition",
-        "engine.budget:WriteGuard",
+        "child.trainer.write_guard:WriteGuard",
         "A script whose epoch was cut short must not save its half-trained model.",
         "test_nothing_is_saved_after_a_cut",
     ),
     Change(
         "tap",
-        "engine.output:redirect_output",
+        "system.streams:redirect_output",
         "What a run prints belongs in its test's output, also when its processes are killed.",
         "test_a_mixed_suite",
     ),
     Change(
         "tap",
-        "engine.fetching:install",
+        "child.taps.fetching:install",
         "The index is noted before each read, so that a crash leaves it behind.",
         "dataset_with_a_loader_of_its_own",
     ),
     Change(
         "tap",
-        "engine.structure:prints_of",
+        "objects.fingerprints:prints_of",
         "Fingerprints show silent faults. They read a sample's state, and call none of its "
         "methods.",
         "samples_that_can_be_read_once",
@@ -117,52 +117,52 @@ CHANGES = (
     ),
     Change(
         "tap",
-        "engine.variant:Variant",
+        "child.trainer.cell_loader:Variant",
         "The loader is described, and its `worker_init_fn` reports errors whole. Only torch's "
         "own samplers are asked for their length.",
         "sampler_that_its_length_uses_up",
     ),
     Change(
         "tap",
-        "engine.crew:Crew",
+        "child.trainer.crew:Crew",
         "The loader's context counts workers and messages, and starts each worker by the method"
         " that torch would use.",
         "names_spawn_despite_its_lambda",
     ),
     Change(
         "tap",
-        "engine.probe:Probe",
+        "child.taps.probe:Probe",
         "A crash, an `os._exit` or a hang leaves its stack. Real-time signals ask for it, so "
         "that the user's handlers stay.",
         "own_user_signal_handler",
     ),
     Change(
         "tap",
-        "engine.worker:_seed_without_stack",
+        "child.worker.worker:_seed_without_stack",
         "torch formats the stack when it seeds a worker, which is slow under pytest's frames.",
         "test_workers_are_seeded_as_in_a_plain_loader",
     ),
     Change(
         "tap",
-        "engine.cuda:Watcher",
+        "child.taps.cuda:Watcher",
         "The first use of CUDA in a worker is noted with its stack.",
         "test_a_simulated_move_is_caught",
     ),
     Change(
         "tap",
-        "engine.iteration:hooked",
+        "compat.loader_hooks:hooked",
         "Loaders of every class are noticed where a script, a test or a constructor iterates them.",
         "test_every_subclass_is_seen",
     ),
     Change(
         "tap",
-        "engine.baseline:watch_start_method",
+        "runner.baseline:watch_start_method",
         "A start method that the test chose must be told from the default that it merely used.",
         "test_a_start_method_that_the_test_chose_stands",
     ),
     Change(
         "tap",
-        "engine.tracker:stand_in",
+        "compat.resource_tracker:stand_in",
         "Named memory must be removed even when every process is killed. A worker that would "
         "start a tracker of its own still does.",
         "block_made_by_a_worker",
@@ -170,7 +170,7 @@ CHANGES = (
     ),
     Change(
         "repair",
-        "engine.repairs:shed_test_process",
+        "child.trainer.repairs:shed_test_process",
         "The test process's objects are frozen, since collecting its garbage would run "
         "finalizers twice. The trainer's own garbage is collected.",
         "files_closed_by_the_collector",
@@ -179,64 +179,64 @@ CHANGES = (
     ),
     Change(
         "repair",
-        "engine.exiting:forget_handlers",
+        "compat.exit_handlers:forget_handlers",
         "The test process's exit handlers would remove what it still uses.",
         "test_only_the_sources_exit_handlers_run",
     ),
     Change(
         "repair",
-        "engine.repairs:_drop_pytest_signal_handlers",
+        "child.trainer.repairs:_drop_pytest_signal_handlers",
         "pytest-timeout's alarm handler would fail the trainer. Other handlers stay.",
         "own_alarm_handler",
     ),
     Change(
         "repair",
-        "engine.repairs:_drop_pytest_warning_filters",
+        "child.trainer.repairs:_drop_pytest_warning_filters",
         "pytest's `-W error` is not in training. Filters that the test or the source added stay.",
         "warnings_made_errors",
     ),
     Change(
         "repair",
-        "engine.import_effects:behind",
+        "objects.import_effects:behind",
         "pytest discards the warning filters that the user's modules set on import. A start "
         "method that they chose stands too.",
         "test_what_a_module_does_on_import_stands",
     ),
     Change(
         "repair",
-        "engine.repairs:_forget_multiprocessing",
+        "child.trainer.repairs:_forget_multiprocessing",
         "The test process's children, finalizers and fork server are not the trainer's.",
         "dataset_that_knows_the_main_process",
     ),
     Change(
         "repair",
-        "engine.repairs:name_locks",
+        "child.trainer.repairs:name_locks",
         "A lock that the test made under its own default would be made for the cell's in training.",
         "counter_of_the_default_context",
         "A caveat says that a lock was made again.",
     ),
     Change(
         "repair",
-        "engine.repairs:adopt_helpers",
+        "child.trainer.repairs:adopt_helpers",
         "Only a process's parent may ask whether it is alive, and in training that is the trainer.",
         "sampler_that_asks_after_its_helpers",
     ),
     Change(
         "repair",
-        "engine.repairs:own_shared_tensors",
+        "child.trainer.repairs:own_shared_tensors",
         "Tensors that the test shared must count toward the limit, and keep the test's values.",
         "test_the_users_objects_are_untouched",
         "They stay shared with a helper process, and a caveat says that they are not counted.",
     ),
     Change(
         "repair",
-        "engine.descriptors:part_offsets",
+        "system.descriptors:part_offsets",
         "A read in the trainer must not move the position of the test's open file.",
         "test_the_tests_file_keeps_its_position",
     ),
     Change(
         "repair",
-        "engine.openmp:release_pools",
+        "system.openmp:release_pools",
         "A fork of a process with an OpenMP pool hangs. Objects that the test built get the "
         "pool back, and torch 2.1, which cannot release it, gets one thread.",
         "threaded_workers_after_openmp",
@@ -244,7 +244,7 @@ CHANGES = (
     ),
     Change(
         "repair",
-        "engine.imports:make_importable",
+        "system.interpreter:make_importable",
         "pytest imports test modules in ways that a spawned worker cannot repeat.",
         "test_datasets_in_test_files_and_conftests_reach_spawned_workers",
     ),
@@ -256,7 +256,7 @@ CHANGES = (
     ),
     Change(
         "repair",
-        "engine.exiting:WorkerExit",
+        "child.worker.warm_exit:WorkerExit",
         "A warm worker runs the exit handlers and finalizers of a real one, and exits in full "
         "if it loaded native code.",
         "native_exit_handler_that_aborts",
@@ -278,21 +278,21 @@ CHANGES = (
     ),
     Change(
         "experiment",
-        "runner.lab:Lab",
+        "runner.extra_runs:Lab",
         "Runs with no workers, replayed indices and moved generators explain a fault or show a "
         "silent one.",
         "test_extra_runs_are_bounded_and_can_be_turned_off",
     ),
     Change(
         "experiment",
-        "engine.oddity:find_odd",
+        "child.taps.odd_sample:find_odd",
         "After a batch has failed, its samples are read or collated again to find the one at "
         "fault.",
         "test_collate_error_names_the_odd_sample",
     ),
     Change(
         "experiment",
-        "engine.pickles:find_culprits",
+        "objects.pickles:find_culprits",
         "After pickling has failed, each object is pickled alone.",
         "test_every_unpicklable_object_is_named",
     ),

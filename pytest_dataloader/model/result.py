@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .cell import Cell
-from .events import ErrorInfo, Place
-from .units import count
+from pytest_dataloader.model.cell import Cell
+from pytest_dataloader.model.places import ErrorInfo, Place
+from pytest_dataloader.model.units import count
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from .codes import CODES
-from .errors import UsageError, suggest
-from .units import parse_size
+from pytest_dataloader.model.codes import CODES
+from pytest_dataloader.model.errors import UsageError, suggest
+from pytest_dataloader.model.units import parse_size
 
 T = TypeVar("T")
 Parser = Callable[[object], T]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .cell import Cell
-from .result import LoaderRun
+from pytest_dataloader.model.cell import Cell
+from pytest_dataloader.model.result import LoaderRun
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..engine import baseline
-from . import collection, options
+from pytest_dataloader.plugin import collection, options
+from pytest_dataloader.runner import baseline
 
 if TYPE_CHECKING:
-    from ..model.cell import Cell
-    from .fixture import LoaderFixture
+    from pytest_dataloader.model.cell import Cell
+    from pytest_dataloader.plugin.fixture import LoaderFixture
 
 #: The runs of the test that is in progress, in their JSON form.
 RUNS = pytest.StashKey[list[dict[str, Any]]]()
@@ -29,11 +29,11 @@ def pytest_configure(config: pytest.Config) -> None:
     chosen = config.stash[options.CHOSEN] = options.Chosen.from_config(config)
     config.stash[RUNS] = []
     if not hasattr(config, "workerinput"):
-        from .summary import Summary
+        from pytest_dataloader.plugin.summary import Summary
 
         config.pluginmanager.register(Summary(config), "dataloader-summary")
     if chosen.audit:
-        from .audit import Audit
+        from pytest_dataloader.plugin.audit import Audit
 
         config.pluginmanager.register(Audit(config), "dataloader-audit")
 
@@ -85,7 +85,7 @@ def pytest_runtest_makereport(
         call.excinfo and call.excinfo.type.__module__.startswith("pytest_dataloader")
     ):
         return (yield)
-    from . import outcome
+    from pytest_dataloader.plugin import outcome
 
     outcome.add_properties(item, runs)
     report = yield
@@ -102,6 +102,6 @@ def _dl_cell(request: pytest.FixtureRequest) -> Cell | None:
 def dl(request: pytest.FixtureRequest, _dl_cell: Cell | None) -> LoaderFixture:
     """Runs a dataset or DataLoader in this test's cell: `dl.check(dataset, batch_size=8)`."""
     __tracebackhide__ = True
-    from .fixture import LoaderFixture
+    from pytest_dataloader.plugin.fixture import LoaderFixture
 
     return LoaderFixture(request.node, _dl_cell)

@@ -14,13 +14,14 @@ from typing import Any
 
 import pytest
 
-from ..diagnose import text
-from ..engine import iteration, sources
-from ..model.cell import cells_of, why_unavailable
-from ..model.errors import UsageError
-from ..model.plan import Job
-from .bench import Bench
-from .collection import outside_timeout
+from pytest_dataloader.checks import text
+from pytest_dataloader.compat import loader_hooks
+from pytest_dataloader.model.cell import cells_of, why_unavailable
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.objects import builders, sources
+from pytest_dataloader.plugin.bench import Bench
+from pytest_dataloader.plugin.collection import outside_timeout
+from pytest_dataloader.protocol.job import Job
 
 
 class Audit:
@@ -30,8 +31,8 @@ class Audit:
         self._kinds: set[str] = set()
         self._loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         hooks = contextlib.ExitStack()
-        hooks.enter_context(iteration.noting_builders())
-        hooks.enter_context(iteration.hooked("__iter__", self._iterate))
+        hooks.enter_context(builders.noting_builders())
+        hooks.enter_context(loader_hooks.hooked("__iter__", self._iterate))
         config.add_cleanup(hooks.close)
 
     @pytest.hookimpl(wrapper=True)
@@ -45,7 +46,7 @@ class Audit:
     def _iterate(self, loader: Any, real: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
         # One that starts its workers as it is built is met again when it is whole.
-        if sources.is_loader(loader) and not iteration.is_being_built(loader):
+        if sources.is_loader(loader) and not builders.is_being_built(loader):
             self._meet(loader)
         return real()
 
@@ -54,13 +55,13 @@ class Audit:
         if not (self._item and ours) or self._loaders.get(id(loader)) is loader:
             return
         self._loaders[id(loader)] = loader
-        if (kind := iteration.kind_of(loader)) not in self._kinds:
+        if (kind := builders.kind_of(loader)) not in self._kinds:
             self._kinds.add(kind)
             with outside_timeout(self._item):
                 self._check(self._item, loader, kind)
 
     def _check(self, item: pytest.Item, loader: Any, kind: str) -> None:
-        built = iteration.built_at(loader)
+        built = builders.built_at(loader)
         where = text.place(built) if built else "an unknown line"
         name = f"{item.nodeid} ({where})"
         try:

@@ -9,18 +9,18 @@ from dataclasses import replace
 
 import pytest
 
-from ..engine import baseline
-from ..engine.supervisor import Host
-from ..model.cell import Cell
-from ..model.events import Prints
-from ..model.plan import Job
-from ..model.result import Result
-from ..report import data
-from ..report.progress import status_line
-from ..runner.cell import examine
-from . import RUNS, modules, options
-from .collection import deadline_of, outside_timeout
-from .summary import TERMINAL
+from pytest_dataloader.model.cell import Cell
+from pytest_dataloader.model.result import Result
+from pytest_dataloader.plugin import RUNS, modules, options
+from pytest_dataloader.plugin.collection import deadline_of, outside_timeout
+from pytest_dataloader.plugin.summary import TERMINAL
+from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.samples import Prints
+from pytest_dataloader.report import data
+from pytest_dataloader.report.progress import status_line
+from pytest_dataloader.runner import baseline
+from pytest_dataloader.runner.cell import examine
+from pytest_dataloader.runner.supervisor import Host
 
 _KNOWN = pytest.StashKey[tuple[str, dict[int, dict[str, Prints]]]]()
 
@@ -50,7 +50,7 @@ class Bench:
         examined.result.nodeid = str(self.item.nodeid)
         folder = self._config.stash[options.CHOSEN].outputs.get("repro")
         if folder and examined.result.findings:
-            from ..repro.make import reproduce
+            from pytest_dataloader.repro.make import reproduce
 
             with outside_timeout(self.item), self.host("reproducer", quiet=True) as host:
                 reproduce(examined, test, folder, self._config.invocation_params.dir, host)

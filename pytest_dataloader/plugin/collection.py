@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
-from ..model.errors import UsageError
-from ..model.settings import Settings
-from .options import CHOSEN, settings_for
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.plugin.options import CHOSEN, settings_for
 
 #: pytest-timeout's settings for the test, and our deadline within them.
 _TIMER = pytest.StashKey[tuple[Any, float]]()
@@ -23,7 +23,7 @@ def _start_template(config: pytest.Config, settings: Settings) -> None:
     controls_workers = config.pluginmanager.has_plugin("dsession")
     if settings.spawn == "warm" and "spawn" in settings.start:
         if not (controls_workers or config.option.collectonly):
-            from ..engine import warm
+            from pytest_dataloader.runner.launchers import warm
 
             config.stash.setdefault(_TEMPLATES, set()).add(warm.template_for(settings.preload))
             config.add_cleanup(warm.stop_templates)
@@ -39,11 +39,15 @@ def await_templates(session: pytest.Session) -> None:
     templates = session.config.stash.get(_TEMPLATES, ())
     if templates and any(map(uses_dl, session.items)):
         # This process would only wait, so it gets ready for its own forks meanwhile.
-        from ..engine import internals, pages
-        from . import fixture, outcome  # noqa: F401
+        from pytest_dataloader.compat import torch_internals
+        from pytest_dataloader.plugin import (
+            fixture,  # noqa: F401
+            outcome,  # noqa: F401
+        )
+        from pytest_dataloader.system import huge_pages
 
-        internals.import_ahead()
-        pages.gather()
+        torch_internals.import_ahead()
+        huge_pages.gather()
         for template in templates:
             template.settle()
 
@@ -51,7 +55,7 @@ def await_templates(session: pytest.Session) -> None:
 def add_cells(metafunc: pytest.Metafunc) -> None:
     if "_dl_cell" not in metafunc.fixturenames:
         return
-    from ..model.cell import cells_of, why_unavailable
+    from pytest_dataloader.model.cell import cells_of, why_unavailable
 
     try:
         settings = settings_for(metafunc.definition)

@@ -9,13 +9,13 @@ from typing import Any
 
 import pytest
 
-from ..model.cell import Cell
-from ..model.codes import CODES
-from ..model.errors import UsageError, suggest
-from ..model.events import ErrorInfo
-from ..model.origins import origin_of
-from ..model.result import Finding, LoaderFailure, Result
-from ..report.data import Json
+from pytest_dataloader.model.cell import Cell
+from pytest_dataloader.model.codes import CODES
+from pytest_dataloader.model.errors import UsageError, suggest
+from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.model.places import ErrorInfo
+from pytest_dataloader.model.result import Finding, LoaderFailure, Result
+from pytest_dataloader.report.data import Json
 
 _CELL = re.compile(r"main|(fork|spawn|forkserver)(-w\d+)?(-p\d+)?(-persistent)?")
 

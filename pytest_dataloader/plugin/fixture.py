@@ -10,13 +10,13 @@ from typing import Any
 
 import pytest
 
-from ..model.cell import Cell, cells_of
-from ..model.errors import UsageError
-from ..model.plan import Job, Script
-from ..model.result import LoaderFailure, Result
-from ..model.sizing import Sizing
-from .bench import Bench
-from .expect import Expectation, Finds, Raises
+from pytest_dataloader.model.cell import Cell, cells_of
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.result import LoaderFailure, Result
+from pytest_dataloader.model.sizing import Sizing
+from pytest_dataloader.plugin.bench import Bench
+from pytest_dataloader.plugin.expect import Expectation, Finds, Raises
+from pytest_dataloader.protocol.job import Job, Script
 
 _DEBUGGABLE = ("dataset-error", "collate-error", "sampler-error", "source-error")
 
@@ -71,7 +71,7 @@ class LoaderFixture:
     def size(self, source: Any, **loader_args: Any) -> Sizing:
         """Measures the /dev/shm that the loader needs in this cell."""
         __tracebackhide__ = True
-        from ..sizing.measure import size_cell
+        from pytest_dataloader.sizing.measure import size_cell
 
         with self._bench.host("sizing") as host:
             job = self._bench.complete(Job(source, loader_args))
@@ -142,7 +142,7 @@ class LoaderFixture:
             and self.cell.start == "main"
             and not isinstance(job.source, Script)
         ):
-            from ..engine.debug import traceback_here
+            from pytest_dataloader.runner.debug import traceback_here
 
             raise LoaderFailure(result).with_traceback(traceback_here(job, self._bench.settings))
         raise LoaderFailure(result)

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import pytest
 
-from ..model.origins import origin_of
+from pytest_dataloader.model.origins import origin_of
 
 
 def _conftests(config: pytest.Config) -> dict[str, ModuleType]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from ..model.errors import UsageError
-from ..model.settings import DECLARED, FLAGS, Settings, boolean, option_name
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.settings import DECLARED, FLAGS, Settings, boolean, option_name
 
 _OUTPUTS = {
     "json": ("FILE", "write every run to this JSON file"),
@@ -71,11 +71,11 @@ class Chosen(NamedTuple):
 
 def _check(settings: Settings, outputs: dict[str, Path]) -> None:
     if settings.shm_backend != "auto":
-        from .. import shm
+        from pytest_dataloader.system import shm
 
         shm.choose(settings.shm_backend)
     for name, path in outputs.items():
-        from ..report.data import check_writable
+        from pytest_dataloader.report.data import check_writable
 
         check_writable(path, f"--dl-{name}", folder=name == "repro")
 

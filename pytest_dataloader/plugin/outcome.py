@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pytest
 
-from ..model.errors import UsageError
-from ..model.result import LoaderFailure
-from ..report.data import Json, verdict
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.result import LoaderFailure
+from pytest_dataloader.report.data import Json, verdict
 
 
 def add_properties(item: pytest.Item, runs: list[Json]) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
-from ..model.settings import Settings
-from .collection import uses_dl
-from .options import CHOSEN
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.plugin.collection import uses_dl
+from pytest_dataloader.plugin.options import CHOSEN
 
 #: The terminal, which stays reachable while a test's output is captured.
 TERMINAL = pytest.StashKey[int]()
@@ -39,9 +39,9 @@ class Summary:
         return [self._header()] if due else []
 
     def _header(self) -> str:
-        from .. import shm
-        from ..model.units import show_size
-        from ..report.versions import installed
+        from pytest_dataloader.model.units import show_size
+        from pytest_dataloader.report.versions import installed
+        from pytest_dataloader.system import shm
 
         settings = self._chosen.settings
         backend, why = shm.choose(settings.shm_backend)
@@ -67,7 +67,7 @@ class Summary:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         for kind in ("json", "html"):
             if path := self._chosen.outputs.get(kind):
-                from ..report import data, html
+                from pytest_dataloader.report import data, html
 
                 document = data.document(self._runs)
                 try:
@@ -82,7 +82,7 @@ class Summary:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not (self._runs or self._written or self._chosen.audit):
             return
-        from ..report import data, terminal
+        from pytest_dataloader.report import data, terminal
 
         write = terminalreporter.write_line
         shown = set()

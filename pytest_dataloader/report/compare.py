@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..model.tables import aligned
-from ..model.units import MIB, show_size
-from .data import Json, has_failed, verdict
-from .terminal import grid
+from pytest_dataloader.model.tables import aligned
+from pytest_dataloader.model.units import MIB, show_size
+from pytest_dataloader.report.data import Json, has_failed, verdict
+from pytest_dataloader.report.terminal import grid
 
 #: A peak has changed when it moves by both this share and these bytes.
 _SHARE, _BYTES = 0.10, MIB

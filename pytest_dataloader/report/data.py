@@ -11,9 +11,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..model.errors import UsageError
-from ..model.result import Finding, Result
-from .versions import installed
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.result import Finding, Result
+from pytest_dataloader.report.versions import installed
 
 SCHEMA = 1
 Json = dict[str, Any]

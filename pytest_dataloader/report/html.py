@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import jinja2
 
-from ..model.units import show_size
-from . import data, terminal
+from pytest_dataloader.model.units import show_size
+from pytest_dataloader.report import data, terminal
 
 _WIDTH, _HEIGHT = 560, 130
 

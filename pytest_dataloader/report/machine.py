@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from .. import shm
-from ..model.tables import aligned
-from ..model.units import show_size
-from .data import Json
-from .versions import installed
+from pytest_dataloader.model.tables import aligned
+from pytest_dataloader.model.units import show_size
+from pytest_dataloader.report.data import Json
+from pytest_dataloader.report.versions import installed
+from pytest_dataloader.system import shm
 
 _SIZES = ("shm_size", "shm_free", "memory", "memory_limit")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..model.result import LoaderRun
-from ..model.tables import aligned
-from ..model.units import show_size
-from .data import Json, test_of, verdict
+from pytest_dataloader.model.result import LoaderRun
+from pytest_dataloader.model.tables import aligned
+from pytest_dataloader.model.units import show_size
+from pytest_dataloader.report.data import Json, test_of, verdict
 
 Grid = dict[str, dict[str, Json]]
 

@@ -8,16 +8,17 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..diagnose import text
-from ..engine import sources
-from ..model.plan import Target
-from ..model.result import Finding
-from ..model.trace import Trace
-from . import privacy, reads, script, synthetic
-from .case import Case
-from .checks import checks_for
-from .extract import Draft, Extractor, Style
-from .reduce import Reducer
+from pytest_dataloader.checks import text
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.child.trainer.reproducer.extract import Extractor
+from pytest_dataloader.child.trainer.reproducer.reduction import Case
+from pytest_dataloader.model.result import Finding
+from pytest_dataloader.objects import sources
+from pytest_dataloader.protocol.drafts import Draft, Style
+from pytest_dataloader.protocol.job import Target
+from pytest_dataloader.repro import privacy, reads, script, synthetic
+from pytest_dataloader.repro.checks import checks_for
+from pytest_dataloader.repro.reduce import Reducer
 
 _STATE, _RAW_STATE = Style(True, False), Style(True, False, constructors=False)
 _PORTABLE_CALL, _CALL = Style(True, True, new_folders=True), Style(True, True)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..model.result import Finding
-from ..model.trace import Trace
-from .case import Case
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.child.trainer.reproducer.reduction import Case
+from pytest_dataloader.model.result import Finding
 
 _PLAIN = 'def plain(value):\n    return repr(value.tolist() if hasattr(value, "tolist") else value)'
 _GLOBAL_STATES = {

@@ -15,16 +15,16 @@ from pathlib import Path
 
 import psutil
 
-from ..diagnose import text
-from ..engine.supervisor import Host
-from ..model.result import Finding, Reproducer
-from ..report import data, machine
-from ..runner.cell import Examined
-from . import privacy
-from .candidates import Candidate, Writer
-from .checks import lacked_gpu
-from .reduce import Reducer, identity
-from .verify import run_alone
+from pytest_dataloader.checks import text
+from pytest_dataloader.model.result import Finding, Reproducer
+from pytest_dataloader.report import data, machine
+from pytest_dataloader.repro import privacy
+from pytest_dataloader.repro.candidates import Candidate, Writer
+from pytest_dataloader.repro.checks import lacked_gpu
+from pytest_dataloader.repro.reduce import Reducer, identity
+from pytest_dataloader.repro.verify import run_alone
+from pytest_dataloader.runner.cell import Examined
+from pytest_dataloader.runner.supervisor import Host
 
 #: Each one costs a new interpreter or two.
 _MOST_CANDIDATES = 8

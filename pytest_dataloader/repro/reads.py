@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..model.plan import Job
+from pytest_dataloader.protocol.job import Job
 
 _NOT_DATA = ("/proc/", "/sys/", "/dev/", sys.prefix + os.sep, sys.base_prefix + os.sep)
 _CODE = (".py", ".pyc", ".so")

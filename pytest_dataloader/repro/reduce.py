@@ -7,17 +7,18 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from ..diagnose import loud
-from ..diagnose.text import own_frames
-from ..engine.supervisor import Host, supervise
-from ..model.cell import MAIN
-from ..model.codes import COMPARED, MEMORY
-from ..model.plan import Job, Plan, Request, Script
-from ..model.result import Finding
-from ..model.trace import Trace
-from ..runner.cell import Examined, examine
-from .case import Case, Survey
-from .shrink import minimal
+from pytest_dataloader.checks import loud
+from pytest_dataloader.checks.text import own_frames
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.child.trainer.reproducer.reduction import Case, Survey
+from pytest_dataloader.model.cell import MAIN
+from pytest_dataloader.model.codes import COMPARED, MEMORY
+from pytest_dataloader.model.result import Finding
+from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.plan import Plan, Request
+from pytest_dataloader.repro.shrink import minimal
+from pytest_dataloader.runner.cell import Examined, examine
+from pytest_dataloader.runner.supervisor import Host, supervise
 
 #: Runs that must all fail for a fault to count as steady; and runs that measure a flaky one.
 _STEADY, _FLAKY = 3, 10

@@ -7,9 +7,9 @@ import sys
 import textwrap
 from collections.abc import Iterable
 
-from .case import Case
-from .checks import Check
-from .extract import Draft
+from pytest_dataloader.child.trainer.reproducer.reduction import Case
+from pytest_dataloader.protocol.drafts import Draft
+from pytest_dataloader.repro.checks import Check
 
 _WIDTH = 100
 #: A hang ends after this long. Spawned workers need time to import torch.

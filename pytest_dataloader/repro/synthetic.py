@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ..diagnose.demand import Demand
-from ..model.events import TensorInfo
-from ..model.trace import Trace
-from ..model.units import KIB, MIB
-from . import script
-from .case import Case
+from pytest_dataloader.checks.demand import Demand
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.child.trainer.reproducer.reduction import Case
+from pytest_dataloader.model.units import KIB, MIB
+from pytest_dataloader.protocol.batches import TensorInfo
+from pytest_dataloader.repro import script
 
 SIGNS = [r"unable to allocate shared memory|No space left on device|[Bb]us error|^status -7$"]
 _MOST_TENSORS = 8

@@ -11,15 +11,18 @@ from dataclasses import replace
 
 import psutil
 
-from ..diagnose import loud, text
-from ..engine import cuda, internals, sources, threads
-from ..engine.fresh import CannotStart
-from ..engine.supervisor import Host, supervise
-from ..model.errors import UsageError
-from ..model.events import Phase
-from ..model.plan import Job, Plan, Script
-from ..model.result import Finding
-from ..model.trace import Trace
+from pytest_dataloader.checks import loud, text
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.result import Finding
+from pytest_dataloader.objects import sources
+from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.runner import gpu, threads
+from pytest_dataloader.runner.launchers.fresh import CannotStart
+from pytest_dataloader.runner.supervisor import Host, supervise
 
 #: Time that a new interpreter needs to import torch on a busy machine.
 _FRESH_START = 10.0
@@ -75,7 +78,7 @@ def run_fresh(job: Job, plan: Plan, host: Host) -> Trace:
 def _first_run(job: Job, plan: Plan, host: Host) -> Trace:
     asked = plan.settings.trainer
     kind = host.usual_trainer if asked == "auto" else asked
-    spoilt = cuda.why_a_fork_fails() if kind == "fork" else None
+    spoilt = gpu.why_a_fork_fails() if kind == "fork" else None
     if spoilt and asked == "fork":
         raise UsageError(f"trainer=fork cannot work here, since {spoilt}: use trainer=auto")
     if kind == "fork" and not spoilt:
@@ -167,7 +170,7 @@ def _compare_with_fresh(job: Job, first: Outcome, short: Plan, host: Host) -> Ou
 def _room_cures_bus_error(job: Job, trace: Trace, host: Host) -> bool:
     """Without the allocation hooks, a worker's death frees its pages before they can be counted."""
     plan = trace.plan
-    if internals.can_watch_sharing() or not plan.shm_limit or not trace.bus_errors:
+    if torch_internals.can_watch_sharing() or not plan.shm_limit or not trace.bus_errors:
         return False
     unlimited = replace(plan, settings=replace(plan.settings, shm=None))
     return not supervise(job, unlimited, host).bus_errors

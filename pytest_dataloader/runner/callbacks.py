@@ -6,8 +6,9 @@ import contextlib
 import pickle
 from types import TracebackType
 
-from ..diagnose.text import own_frames
-from ..model.events import Failure, Frame
+from pytest_dataloader.checks.text import own_frames
+from pytest_dataloader.model.places import Frame
+from pytest_dataloader.protocol.faults import Failure
 
 
 def rebuilt(failure: Failure) -> BaseException:

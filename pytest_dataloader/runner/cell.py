@@ -8,16 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from .. import shm
-from ..diagnose import endings, errors, loud, silent, text
-from ..engine import internals, sources
-from ..engine.supervisor import Host
-from ..model.cell import Cell, why_unavailable
-from ..model.codes import COMPARED
-from ..model.errors import UsageError
-from ..model.events import Attributes, Generators, Phase, Samples
-from ..model.plan import Job, Plan, Record, Script
-from ..model.result import (
+from pytest_dataloader.checks import endings, errors, loud, silent, text
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.model.cell import Cell, why_unavailable
+from pytest_dataloader.model.codes import COMPARED
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.result import (
     Finding,
     LoaderFailure,
     LoaderRun,
@@ -26,13 +23,19 @@ from ..model.result import (
     Result,
     SharedMemory,
 )
-from ..model.settings import Settings
-from ..model.trace import Trace
-from ..model.units import count
-from . import callbacks
-from .attempt import attempt
-from .confirm import confirm
-from .lab import Lab
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.model.units import count
+from pytest_dataloader.objects import sources
+from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.plan import Plan, Record
+from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.protocol.samples import Attributes, Generators, Samples
+from pytest_dataloader.runner import callbacks
+from pytest_dataloader.runner.attempt import attempt
+from pytest_dataloader.runner.confirm import confirm
+from pytest_dataloader.runner.extra_runs import Lab
+from pytest_dataloader.runner.supervisor import Host
+from pytest_dataloader.system import shm
 
 #: Samples that each worker fingerprints in an epoch. They bound the extra runs.
 _RECORD = Record(indexed=64, streamed=1024)
@@ -59,7 +62,7 @@ class Examined:
 
 def backend_for(settings: Settings) -> str:
     backend, _ = shm.choose(settings.shm_backend)
-    if backend == "emulated" and not internals.can_watch_sharing():
+    if backend == "emulated" and not torch_internals.can_watch_sharing():
         if settings.shm_backend == backend:
             raise UsageError("shm_backend=emulated cannot work with this release of torch")
         return "estimated"
@@ -84,7 +87,7 @@ def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
         raise UsageError(why)
     compares = cell.start != "main" and not set(COMPARED) <= set(settings.ignore)
     backend = backend_for(settings)
-    record = _RECORD if compares and internals.can_watch_fetches() else None
+    record = _RECORD if compares and torch_internals.can_watch_fetches() else None
     trace, found = attempt(
         job, Plan(cell, settings, backend, record=record, measure_memory=True), host
     )
@@ -93,7 +96,7 @@ def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
             raise callbacks.rebuilt(failure)
     if not found and isinstance(job.source, Script) and not trace.loaders:
         found = endings.no_loader(trace)
-    caveats = [*trace.caveats, *internals.missing(), *_weaknesses(trace)]
+    caveats = [*trace.caveats, *torch_internals.missing(), *_weaknesses(trace)]
     # The referee goes before the extra runs, which may warm a cache.
     ruling = confirm(job, trace, found, host) if settings.confirm else None
     if found:

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from ..diagnose import plain, text
-from ..engine.fresh import CannotStart
-from ..engine.supervisor import Host
-from ..model.events import Phase
-from ..model.plan import Job, Plan, Script
-from ..model.result import Finding
-from ..model.trace import Trace
-from .attempt import has_time_for_fresh, run_fresh, short_stall
+from pytest_dataloader.checks import plain, text
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.result import Finding
+from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.runner.attempt import has_time_for_fresh, run_fresh, short_stall
+from pytest_dataloader.runner.launchers.fresh import CannotStart
+from pytest_dataloader.runner.supervisor import Host
 
 
 @dataclass(frozen=True)

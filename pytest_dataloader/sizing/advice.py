@@ -5,10 +5,10 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 
-from ..diagnose.demand import DOCKER_DEFAULT, HEADROOM, NCCL_NOTE
-from ..model.sizing import Sizing
-from ..model.tables import aligned
-from ..model.units import count, show_size, whole_mib
+from pytest_dataloader.checks.demand import DOCKER_DEFAULT, HEADROOM, NCCL_NOTE
+from pytest_dataloader.model.sizing import Sizing
+from pytest_dataloader.model.tables import aligned
+from pytest_dataloader.model.units import count, show_size, whole_mib
 
 _TITLES = {
     "docker": "Docker",

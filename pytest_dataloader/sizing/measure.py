@@ -5,20 +5,21 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from ..diagnose import text
-from ..diagnose.demand import Demand, describe_field
-from ..engine import sources
-from ..engine.supervisor import Host
-from ..model.cell import MAIN, Cell, cells_of, why_unavailable
-from ..model.errors import UsageError
-from ..model.plan import Job, Plan, Script
-from ..model.result import LoaderFailure
-from ..model.settings import Settings
-from ..model.sizing import Option, Sizing
-from ..model.trace import Trace
-from ..model.units import MIB, count, whole_mib, whole_pages
-from ..runner.cell import backend_for, loader_runs, measure
-from . import advice
+from pytest_dataloader.checks import text
+from pytest_dataloader.checks.demand import Demand, describe_field
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.cell import MAIN, Cell, cells_of, why_unavailable
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.result import LoaderFailure
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.model.sizing import Option, Sizing
+from pytest_dataloader.model.units import MIB, count, whole_mib, whole_pages
+from pytest_dataloader.objects import sources
+from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.runner.cell import backend_for, loader_runs, measure
+from pytest_dataloader.runner.supervisor import Host
+from pytest_dataloader.sizing import advice
 
 #: A limit that is never reached. Setting one turns on the slow step and the memory meter.
 _UNREACHABLE = 2**60

@@ -1,0 +1,146 @@
+"""How much shared memory a run needs, and what would make it need less."""
+
+from __future__ import annotations
+
+import bisect
+import statistics
+from dataclasses import dataclass, replace
+
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.units import KIB, MIB, whole_mib
+from pytest_dataloader.protocol.batches import Batch, TensorInfo
+from pytest_dataloader.protocol.progress import LoaderInfo
+
+#: Room to spare, for samples larger than any that the run met.
+HEADROOM = 0.10
+#: A container has this much already, so less is no advice.
+DOCKER_DEFAULT = 64 * MIB
+NCCL_NOTE = "With several GPUs, NCCL needs room of its own in /dev/shm, on top of this."
+#: The semaphores are only estimated, so a difference this small is not another batch.
+_SLACK = 64 * KIB
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Of the loader that needs most. The others count as a constant."""
+
+    loader: LoaderInfo
+    #: Semaphores, and the dataset's tensors.
+    base: int
+    typical: int
+    largest: Batch | None
+    #: Its batches that are alive at the peak.
+    in_flight: int
+    #: What the run needed, as far as it got.
+    peak: int = 0
+    #: The most that the other loaders take beside it.
+    beside: int = 0
+    #: The most that any other loader takes, at whatever time.
+    elsewhere: int = 0
+
+    @classmethod
+    def of(cls, trace: Trace) -> Demand:
+        trace = trace.with_room or trace
+        each = [cls._of_loader(trace, info) for info in trace.loaders.values() or [trace.loader]]
+        *others, main = sorted(each, key=lambda demand: demand.at_worst)
+        others = [other for other in others if other.most]
+        peak = max([trace.shm_peak, *(full.used + full.asked for full in trace.shm_full)])
+        if not others:
+            main = main._with_measured_hold(trace)
+        if trace.shm_full:
+            peak = max(peak, main.base + main.typical * (main.in_flight - 1) + main.most)
+        own = trace.fullest_window(main.loader, main.in_flight)
+        unexplained = 0 if trace.shm_full else max(0, peak - main.base - own)
+        # The other loaders' batches may not have been their largest at the peak.
+        growth = max(
+            (other.in_flight * (other.most - other.typical) for other in others), default=0
+        )
+        if any(each.loader.persistent and each.loader.start == "fork" for each in others):
+            # Those workers keep for good the batches that had arrived out of turn at their fork.
+            growth += main.most * (main.loader.prefetched - (main.loader.prefetch or 0))
+        elsewhere = max((other.at_worst for other in others), default=0)
+        return replace(main, peak=peak, beside=unexplained + growth, elsewhere=elsewhere)
+
+    @classmethod
+    def _of_loader(cls, trace: Trace, info: LoaderInfo) -> Demand:
+        def own(batches: list[Batch | None]) -> list[Batch]:
+            return [batch for batch in batches if batch and batch.place.loader == info.number]
+
+        unfinished = own([full.batch for full in trace.shm_full])
+        made = own([*trace.batches])
+        known = [*made, *unfinished, *own([trace.largest_batch])]
+        largest = max(known, key=lambda batch: batch.shared, default=None)
+        typical = statistics.median_high([batch.shared for batch in made or unfinished] or [0])
+        moving = [sum(tensor.storage_bytes for tensor in full.tensors) for full in trace.shm_full]
+        in_flight = info.in_flight
+        if info.length:
+            carried = info.held - 1 if trace.plan.settings.epochs > 1 else 0
+            in_flight = min(in_flight, info.length + carried)
+        return cls(info, max([trace.shm_base, *moving]), typical, largest, in_flight)
+
+    def _with_measured_hold(self, trace: Trace) -> Demand:
+        """A wrapper may read ahead, and a script may gather batches before it steps."""
+        if trace.shm_full or not self.most:
+            return self
+        widths = range(self.in_flight, max(self.in_flight, len(trace.batches)) + 1)
+        whole = trace.fullest_window(self.loader, widths[-1])
+        wanted = min(whole, trace.shm_measured - self.base - _SLACK)
+        found = bisect.bisect_left(
+            widths, wanted, key=lambda width: trace.fullest_window(self.loader, width)
+        )
+        return replace(self, in_flight=widths[found])
+
+    @property
+    def most(self) -> int:
+        return self.largest.shared if self.largest else 0
+
+    @property
+    def held(self) -> int:
+        """The batches in flight that are not prefetched."""
+        return max(self.loader.held, self.in_flight - self.loader.prefetched)
+
+    @property
+    def at_worst(self) -> int:
+        return self.most * self.in_flight
+
+    @property
+    def largest_field(self) -> TensorInfo | None:
+        tensors = self.largest.tensors if self.largest else ()
+        return max(tensors, key=lambda tensor: tensor.storage_bytes, default=None)
+
+    def recommended(self, ranks: int) -> int:
+        """Holds even if every batch is the largest.
+
+        One more batch is for later epochs: their forked workers keep alive the batch that the loop
+        held when they started.
+        """
+        worst = max(self.peak, self.base + self.at_worst + self.beside)
+        enough = worst * (1 + HEADROOM) + self.most
+        return max(DOCKER_DEFAULT, whole_mib(enough * ranks) * MIB)
+
+    def _room_for_batches(self, limit: int) -> int:
+        return limit - self.base - max(self.beside, self.elsewhere)
+
+    def fitting_options(self, limit: int) -> tuple[int, int] | None:
+        """The most workers, and then the most prefetch, that fit; never more than now."""
+        room = self._room_for_batches(limit)
+        for workers in range(self.loader.workers, 0, -1):
+            for prefetch in range(self.loader.prefetch or 1, 0, -1):
+                is_less = workers * prefetch < self.loader.prefetched
+                if is_less and self.most * (workers * prefetch + self.held) <= room:
+                    return workers, prefetch
+        return None
+
+    def fitting_batch_size(self, limit: int, prefetched: int) -> int | None:
+        samples = self.largest.samples if self.largest else 0
+        if not self.most or samples < 2:
+            return None
+        # A batch that is not padded may consist of its largest samples alone.
+        _, largest_sample, _ = (self.largest and self.largest.largest) or (0, 0, 0)
+        per_sample = max(self.most / samples, largest_sample)
+        room = max(0, self._room_for_batches(limit) / (1 + HEADROOM))
+        return min(samples - 1, int(room / (per_sample * (prefetched + self.held)))) or None
+
+
+def describe_field(tensor: TensorInfo) -> str:
+    return f"{tensor.path}, {list(tensor.shape)} {tensor.dtype.removeprefix('torch.')}"

@@ -1,0 +1,60 @@
+"""Runs that gave every batch and are still no pass: a worker died leaving, or nothing was seen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytest_dataloader.checks import text
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.result import Finding
+from pytest_dataloader.protocol.faults import ProcessState
+
+_NOTICED = "is killed by signal|exited unexpectedly"
+
+
+def _can_be_noticed(trace: Trace, state: ProcessState) -> bool:
+    """torch waits for its workers in order, and sees a death only while it waits for another.
+
+    Persistent workers are shut down by a finalizer, whose error Python only prints.
+    """
+    info = trace.loaders.get(state.place.loader, trace.loader)
+    return state.worker > 0 and not info.persistent
+
+
+def died_leaving(trace: Trace) -> Finding | None:
+    noticed = bool(trace.surfaced and text.says(trace.surfaced.error, _NOTICED))
+    dead = [state for state in trace.died_leaving if noticed or _can_be_noticed(trace, state)]
+    if not dead or (trace.surfaced and not noticed):
+        return None
+    state = dead[0]
+    return text.finding(
+        "worker-crash",
+        trace,
+        f"worker {state.worker} died with {text.exit_status(state.code)} while it shut down",
+        text.block(*text.stack(state.frames)) or "It left no Python stack.",
+        "Every batch had arrived. torch raises for such a death if it happens to be waiting for "
+        "another worker, so training fails at the end of some epochs.",
+        "Fix: An exit hook or a finalizer failed. Close what the worker opened, before it leaves.",
+        worker=state.worker,
+        without_workers=False,
+        _status=state.code,
+    )
+
+
+def unnoticed_deaths(trace: Trace) -> Iterator[str]:
+    for state in trace.died_leaving:
+        if not _can_be_noticed(trace, state):
+            status = text.exit_status(state.code)
+            yield f"worker {state.worker} died with {status} as it shut down, unseen by torch"
+
+
+def no_loader(trace: Trace) -> Finding:
+    return text.finding(
+        "source-error",
+        trace,
+        "the script ended without iterating a DataLoader, so nothing was checked",
+        "Fix: Give it the arguments that make it train. Loaders in processes that the script "
+        "starts itself are not seen, so have it train in one process.",
+        surfaced_as="no error",
+        basis="compared",
+    )

@@ -1,0 +1,194 @@
+"""The code that gives random generators new seeds in each worker and each epoch.
+
+Generators are seeded in place, because other objects may hold the same one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from pytest_dataloader.checks import evidence as ev
+from pytest_dataloader.checks import paths, text
+from pytest_dataloader.checks.trace import Trace
+
+_SEEDING = {
+    "Random": ["{0}.seed(seed)"],
+    "RandomState": ["{0}.seed(seed)"],
+    "torch.Generator": ["{0}.manual_seed(seed)"],
+    "numpy.Generator": ["bits = {0}.bit_generator", "bits.state = type(bits)(seed).state"],
+    "monai": ["{0}.set_random_state(seed)"],
+    # Its set_random_seed gives every transform the same seed, so they would fire together.
+    "albumentations": ["{0}.set_random_state(np.random.default_rng(seed), random.Random(seed))"],
+}
+_GLOBALS = {"<random>": "random", "<numpy.random>": "np.random", "<torch>": "torch"}
+_INFO = "info = torch.utils.data.get_worker_info()"
+#: Persistent workers keep one seed for life, and other workers forget the count. Together the
+#: two differ in every epoch.
+_COUNT_PASSES = (
+    'self.passes_begun = getattr(self, "passes_begun", 0) + 1  # persistent workers keep one seed'
+)
+_SAME_ON_RANKS = (
+    "The order must be the same in all workers, or their shares overlap. If ranks split it too, "
+    "give each rank's loader generator=torch.Generator().manual_seed(0)."
+)
+
+
+class Fix:
+    """Seeds `generators`. Those in `alike` decide a stream's order, so all workers share a seed."""
+
+    def __init__(self, trace: Trace, generators: list[str], alike: Collection[str] = ()) -> None:
+        self._trace, self._generators, self._alike = trace, generators, alike
+        self._histories = ev.histories(trace, 0)
+        self._homes = {
+            path: home for event in trace.generators for path, home in event.homes.items()
+        }
+
+    def paragraphs(self) -> list[str]:
+        by_stream: dict[str, list[str]] = {}
+        at_start, at_draw = [], []
+        for path in self._generators:
+            home = self._homes[path]
+            if paths.in_closure(home.owner) or paths.root_of(home.owner) == "worker_init_fn":
+                at_draw.append(path)
+            elif home.stream_class:
+                by_stream.setdefault(home.stream_class, []).append(path)
+            elif self._exists_at_start(path):
+                at_start.append(path)
+            else:
+                at_draw.append(path)
+        parts = self._in_worker_init(at_start) if at_start else []
+        for stream_class, group in by_stream.items():
+            parts += self._in_iter(stream_class, group)
+        for path in {self._homes[path].owner: path for path in at_draw}.values():
+            parts += self._before_draw(path)
+        if self._alike:
+            parts.append(_SAME_ON_RANKS)
+        elif self._trace.loader.stream:
+            parts.append(
+                "If such a generator also shuffles the stream before it is split, give that "
+                "shuffle one of its own, with the same seed in all workers."
+            )
+        return parts
+
+    def _exists_at_start(self, path: str) -> bool:
+        return ev.is_global(path) or all(0 in each for each in self._histories[path].values())
+
+    def _in_worker_init(self, group: list[str]) -> list[str]:
+        homes = [self._homes[path] for path in group]
+        in_collate = any(
+            paths.root_of(home.owner) == "collate_fn" and not home.module for home in homes
+        )
+        names = {
+            path: f"info.{home.owner}"
+            if paths.root_of(home.owner) == "dataset" and not home.module
+            else home.owner
+            for path, home in zip(group, homes, strict=True)
+        }
+        body = [*self._imports(group), _INFO]
+        body += self._seed_all(names, own="info.seed", common="info.seed - info.id")
+        # A worker cannot ask for its collate_fn, but objects sent to it together stay linked.
+        bound = "functools.partial(seed_worker, collate_fn=collate_fn)"
+        how = "Pass this as worker_init_fn"
+        if self._trace.loader.has_init:
+            how = "Call this last in your worker_init_fn, or pass it instead"
+        return [
+            f"Fix: Seed from the seed that torch gives each worker. {how}, and remove any later "
+            "seeding:",
+            text.code(
+                f"def seed_worker(worker_id{', collate_fn' if in_collate else ''}):",
+                *(f"    {line}" for line in body),
+                "",
+                f"worker_init_fn = {bound if in_collate else 'seed_worker'}",
+            ),
+        ]
+
+    def _in_iter(self, stream_class: str, group: list[str]) -> list[str]:
+        names = {}
+        for path in group:
+            home = self._homes[path]
+            names[path] = (
+                f"self{home.owner.removeprefix(home.stream)}" if home.stream else home.owner
+            )
+        return [
+            f"Fix: Seed in {stream_class}.__iter__, after any other seeding and before the first "
+            "draw:",
+            text.code(
+                *self._imports(group),
+                _INFO,
+                _COUNT_PASSES,
+                *self._seed_all(
+                    names,
+                    own='f"{info.seed if info else torch.initial_seed()} {self.passes_begun}"',
+                    common='f"{info.seed - info.id if info else torch.initial_seed()} '
+                    '{self.passes_begun} all"',
+                ),
+            ),
+        ]
+
+    def _before_draw(self, path: str) -> list[str]:
+        owner = self._homes[path].owner
+        if path in self._alike:
+            return for_unseen_generator(self._trace)[:-1]
+        return [
+            f"Fix: worker_init_fn cannot reach {owner}. Seed it just before it draws, from "
+            "torch's generator, which differs in each worker and epoch:",
+            text.code(
+                "seed = int(torch.randint(2**32, ()))", *self._seed(path, paths.local_name(owner))
+            ),
+        ]
+
+    def _imports(self, group: list[str]) -> list[str]:
+        modules = {self._homes[path].module for path in group}
+        return [f"import {module}" for module in sorted(filter(None, modules))]
+
+    def _seed_all(self, names: dict[str, str], own: str, common: str) -> list[str]:
+        lines = []
+        for source, alike in ((own, False), (common, True)):
+            group = [path for path in names if (path in self._alike) == alike]
+            if group:
+                lines.append(f"seeds = random.Random({source})")
+            for twins in self._twins(group):
+                lines.append("seed = seeds.getrandbits(32)")
+                for path in twins:
+                    lines += self._seed(path, names[path])
+        return lines
+
+    def _twins(self, group: list[str]) -> list[list[str]]:
+        """One path for each owner, grouped by state.
+
+        Generators that ran in step stay so, since they may keep an image and its mask aligned.
+        """
+        by_owner: dict[str, str] = {}
+        for path in group:
+            by_owner.setdefault(self._homes[path].owner, path)
+        by_state: dict[int, list[str]] = {}
+        for path in by_owner.values():
+            copies = self._histories[path]
+            history = copies[min(copies)]
+            by_state.setdefault(history[min(history)], []).append(path)
+        return list(by_state.values())
+
+    def _seed(self, path: str, name: str) -> list[str]:
+        home = self._homes[path]
+        return [line.format(_GLOBALS.get(path, name)) for line in _SEEDING[home.kind]]
+
+
+def for_unseen_generator(trace: Trace) -> list[str]:
+    """For a generator that lives in a local variable."""
+    if not trace.loader.stream:
+        return [
+            "Fix: Take the seed for each draw from torch's generator, which differs in each "
+            "worker and epoch:",
+            text.code("seed = int(torch.randint(2**32, ()))"),
+        ]
+    return [
+        "Fix: In __iter__, seed a shuffle with order_seed, and other draws with noise_seed:",
+        text.code(
+            _INFO,
+            _COUNT_PASSES,
+            "base = info.seed - info.id if info else torch.initial_seed()",
+            'order_seed = random.Random(f"{base} {self.passes_begun}").getrandbits(31)',
+            "noise_seed = order_seed + 1 + (info.id if info else 0)",
+        ),
+        _SAME_ON_RANKS,
+    ]

@@ -1,0 +1,70 @@
+"""A stream as the workers gave it, beside runs of it with no workers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytest_dataloader.checks import evidence as ev
+from pytest_dataloader.checks.streams.identity import values
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.protocol.plan import Experiment, Pass, Record
+from pytest_dataloader.protocol.samples import Prints, Samples
+
+#: A reference run reads twice what the workers gave, within these bounds.
+LEAST, MOST = 256, 4096
+#: Fewer equal samples than this may be chance.
+FEWEST = 4
+
+
+def has_ended(events: Sequence[Samples], processes: int = 1) -> bool:
+    return len({event.place.worker for event in events if event.ended}) == processes
+
+
+class Runs:
+    def __init__(self, real: Trace, lab: ev.Lab) -> None:
+        self.real, self._lab, self.workers = real, lab, real.loader.workers
+        self.events = ev.fetches(real, 0)
+        self.got = ev.samples(self.events)
+        self.shares = [ev.samples(ev.fetches(real, 0, worker)) for worker in range(self.workers)]
+        self.ended = has_ended(self.events, self.workers)
+        self._bound = min(max(LEAST, 2 * len(self.got)), MOST) if self.ended else LEAST
+        self.same = Experiment(real.loader.generators)
+        self.reference = self._run([Pass(epoch) for epoch in ev.epochs_of(real) or [0]], self.same)
+        self.first = ev.fetches(self.reference, 0)
+        self.expected = ev.samples(self.first)
+        self.caveats: list[str] = []
+
+    def _run(self, passes: list[Pass], experiment: Experiment, start: str = "main") -> Trace:
+        loader = self.real.loader
+        record = Record(0, self._bound, batches=loader.custom_collate)
+        batches = self._bound // (loader.batch_size or 1) + 2
+        return self._lab.run(passes, record, experiment, start=start, batches=batches)
+
+    def again(self, experiment: Experiment, start: str = "main") -> list[Samples]:
+        return ev.fetches(self._run([Pass(0)], experiment, start), 0)
+
+    def shaken(self, start: str) -> list[Samples]:
+        """A run in which all that is random comes out differently."""
+        seed = self.real.plan.settings.seed + ev.OTHER_SEED
+        return ev.fetches(
+            self._run([Pass(0, seed=seed)], replace(self.same, perturb=True), start), 0
+        )
+
+    @functools.cached_property
+    def second(self) -> list[Samples]:
+        return self.shaken("main")
+
+    @functools.cached_property
+    def twins(self) -> tuple[list[Prints], list[str]] | None:
+        """A worker's samples and their varying fields, if another worker gave just the same."""
+        for one, other in itertools.combinations(self.shares, 2):
+            common = one[: len(other)]
+            kinds = {field: len(set(values(common, field))) for field in next(iter(common), ())}
+            fields = [field for field, many in kinds.items() if many > 1]
+            alike = ev.differences(one, other).keys().isdisjoint(fields)
+            if alike and max(kinds.values(), default=0) >= FEWEST:
+                return one, fields
+        return None

@@ -1,0 +1,1 @@
+"""The reaper: a fork of the controller that starts the trainer, and cleans up after it."""

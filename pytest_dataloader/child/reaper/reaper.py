@@ -1,0 +1,147 @@
+"""The warden: a fork of the test process that starts the trainer and cleans up after it.
+
+It runs none of the user's code, and it outlives the test process. So the run's processes and
+files are removed even when pytest is killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import glob
+import os
+import select
+import shutil
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from pytest_dataloader.compat import resource_tracker
+from pytest_dataloader.protocol.channel import TRAINER, Channel
+from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.progress import Exited, Note
+from pytest_dataloader.system import descriptors, processes
+from pytest_dataloader.system.shm import SHM, tmpfs
+from pytest_dataloader.system.streams import redirect_output
+
+#: A killed process may take this long to release its memory.
+_PATIENCE = 10.0
+
+
+def run(
+    channel: Channel, plan: Plan, line: socket.socket, trainer: Callable[[], object]
+) -> NoReturn:
+    """`line` leads to the supervisor. Input or a hang-up on it means that the run is over."""
+    group = None
+    try:
+        gc.disable()
+        parent = os.getppid()
+        # Ctrl-C then reaches the test process alone, which ends the run in order.
+        os.setsid()
+        redirect_output(channel.folder)
+        processes.adopt_orphans()
+        before = resource_tracker.blocks_now()
+        if plan.backend == "tmpfs":
+            tmpfs.mount_private(plan.shm_limit)
+        tests_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if (group := os.fork()) == 0:
+            if callable(tests_handler):
+                signal.signal(signal.SIGCHLD, tests_handler)
+            line.close()
+            _start_trainer(channel, trainer)
+        _wait(channel, plan, line, group, parent)
+    except BaseException as error:
+        channel.emit(Note("refusal", f"the run could not be set up: {error}"))
+    finally:
+        try:
+            if group:
+                # The referee's workers have no slots, so they are looked for.
+                unlisted = processes.descendants() if plan.plain else []
+                _end_descendants(group)
+                _remove_named_memory(channel, [each.pid for each in unlisted], before)
+        finally:
+            shutil.rmtree(channel.folder, ignore_errors=True)
+            _hang_up(line)
+
+
+def _hang_up(line: socket.socket) -> NoReturn:
+    """Lets go of the test's files, locks and ports first, since the test goes on at once."""
+    try:
+        for descriptor in descriptors.open_now():
+            if descriptor != line.fileno():
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+        line.shutdown(socket.SHUT_RDWR)
+    finally:
+        os._exit(0)
+
+
+def _start_trainer(channel: Channel, trainer: Callable[[], object]) -> NoReturn:
+    try:
+        gc.freeze()
+        gc.enable()
+        os.setpgid(0, 0)
+        processes.die_with_parent()
+        channel.claim(TRAINER).pid = os.getpid()
+        channel.slot(TRAINER).worker = -1
+        trainer()
+    except BaseException as error:
+        traceback.print_exc()
+        channel.emit(Note("refusal", f"the trainer could not start: {error!r}"))
+    finally:
+        os._exit(0)
+
+
+def _wait(channel: Channel, plan: Plan, line: socket.socket, trainer: int, parent: int) -> None:
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    poller = select.poll()
+    poller.register(line, select.POLLIN)
+    poller.register(woken, select.POLLIN)
+    running = True
+    # Another fork of the test process may hold the line open, so watch the parent too.
+    while os.getppid() == parent:
+        if running and (ended := os.waitpid(trainer, os.WNOHANG))[0]:
+            running = False
+            used = tmpfs.Meter().used() if plan.backend == "tmpfs" else None
+            channel.emit(Exited(TRAINER, trainer, os.waitstatus_to_exitcode(ended[1]), used))
+            with contextlib.suppress(OSError):
+                line.send(b"x")
+        ready = dict(poller.poll(500))
+        if line.fileno() in ready:
+            return
+        if ready:
+            woken.recv(4096)
+
+
+def _has_children() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _end_descendants(group: int) -> None:
+    """As subreaper we inherit every orphan, even one that left the trainer's process group."""
+    with contextlib.suppress(OSError):
+        os.killpg(group, signal.SIGKILL)
+    began = time.monotonic()
+    while _has_children() and (waited := time.monotonic() - began) < _PATIENCE:
+        if waited > 0.05:
+            processes.kill_descendants()
+        time.sleep(0.002)
+
+
+def _remove_named_memory(channel: Channel, ended: list[int], before: set[str]) -> None:
+    for pid in {*channel.all_pids(), *ended}:
+        for path in glob.glob(f"{SHM}/torch_{pid}_*"):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+    resource_tracker.play_back(channel.folder, before)

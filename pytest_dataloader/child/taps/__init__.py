@@ -1,0 +1,1 @@
+"""What watches loading, in the trainer and in each worker."""

@@ -1,0 +1,156 @@
+"""The reporter inside the trainer and inside each worker."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from pytest_dataloader.child.taps import census, cuda, sharing
+from pytest_dataloader.objects import holdings
+from pytest_dataloader.objects.exceptions import describe
+from pytest_dataloader.objects.graph import walk
+from pytest_dataloader.objects.structure import shared_bytes, tensors_among
+from pytest_dataloader.protocol.batches import Batch, ShmFull
+from pytest_dataloader.protocol.channel import TRAINER, Channel
+from pytest_dataloader.protocol.faults import CudaUse, Failure
+from pytest_dataloader.protocol.progress import Note, Phase
+from pytest_dataloader.protocol.setup import Ticket
+from pytest_dataloader.protocol.signals import DUMP_STACK, REPORT_MEMORY
+from pytest_dataloader.protocol.usage import Holding, MemoryUse
+from pytest_dataloader.system import memory
+
+exit_now = os._exit
+
+
+class Probe:
+    def __init__(self, ticket: Ticket, channel: Channel) -> None:
+        self.ticket, self.plan, self.channel = ticket, ticket.plan, channel
+        self.emit = channel.emit
+        self.in_worker = ticket.slot != TRAINER
+        self.slot = channel.slot(ticket.slot)
+        self.pid = self.slot.pid = os.getpid()
+        self.sharing = sharing.Sharing(channel, self.plan, self._report_full)
+        #: The user's objects that this process loads from, by name.
+        self.roots: dict[str, Any] = {}
+        #: The record of the batch that was made last and is not yet queued.
+        self.made: Batch | None = None
+        self._stack = os.open(channel.path(f"stack-{ticket.slot}"), os.O_CREAT | os.O_WRONLY)
+        os.ftruncate(self._stack, 0)
+        self._baseline: int | None = None
+        self._held_before: tuple[Holding, ...] = ()
+        self.catch_crashes()
+        faulthandler.register(DUMP_STACK, self._stack, all_threads=True)
+        if self.plan.memory_limit:
+            signal.signal(REPORT_MEMORY, lambda *_: self.report_memory(explain=True))
+
+    @property
+    def descriptors(self) -> list[int]:
+        """Those that the plugin holds open in this process."""
+        return [self._stack, *self.channel.descriptors(), *self.sharing.descriptors()]
+
+    def close(self) -> None:
+        self.sharing.close()
+        os.close(self._stack)
+
+    def catch_crashes(self) -> None:
+        """Takes over from torch's handlers, which blame shared memory for every bus error."""
+        faulthandler.disable()
+        faulthandler.enable(self._stack)
+
+    def exit_with_stack(self, code: int) -> NoReturn:
+        if self.slot.pid == os.getpid() and self.slot.phase != Phase.DONE:
+            faulthandler.dump_traceback(self._stack, all_threads=False)
+        exit_now(code)
+
+    def failure(self, phase: Phase, error: BaseException, **facts: Any) -> Failure:
+        facts.setdefault("place", self.slot.place)
+        facts["descriptors"] = census.census(self.roots)
+        if self.plan.backend == "tmpfs":
+            facts["shm_used"] = self.sharing.meter.used()
+        return Failure(phase, describe(error), **facts)
+
+    def report(self, phase: Phase, error: BaseException, **facts: Any) -> None:
+        self.emit(self.failure(phase, error, **facts))
+
+    def report_cuda(self, batch: Any, indices: tuple[Any, ...]) -> None:
+        if self.in_worker and (watcher := cuda.watcher):
+            on_gpu, frames = watcher.field_on_gpu(batch), watcher.first_use
+            if on_gpu or (frames and self.ticket.start == "fork"):
+                self.emit(
+                    CudaUse(self.slot.place, frames or (), on_gpu, indices, watcher.simulated)
+                )
+
+    def _report_full(self, asked: int, used: int) -> None:
+        batch = getattr(self.sharing.thread, "batch", None)
+        if batch:
+            batch = replace(batch, shared=max(batch.shared + asked, shared_bytes(batch.tensors)))
+        held = () if batch else tensors_among(walk(self.roots))
+        self.emit(ShmFull(asked, used, sharing.NO_SPACE, batch, held))
+
+    def note_memory_baseline(self) -> None:
+        settings = self.plan.settings
+        if self._baseline is None and (settings.worker_memory or settings.memory):
+            self._held_before = holdings.holdings(self.roots)
+            self._baseline = memory.read(os.getpid()).heap_private
+
+    def report_memory(self, *, explain: bool = False) -> bool:
+        """True if this worker has gained more than it may."""
+        now = memory.read(os.getpid())
+        gained = None if self._baseline is None else max(0, now.heap_private - self._baseline)
+        limit = self.plan.settings.worker_memory
+        over = bool(self.in_worker and limit and gained and gained > limit)
+        held = holdings.holdings(self.roots, self._held_before)[:20] if over or explain else ()
+        self.emit(MemoryUse(self.slot.worker, now.uss, now.pss, gained, held))
+        return over
+
+    def caveat(self, text: str) -> None:
+        self.emit(Note("caveats", text))
+
+
+_current: Probe | None = None
+
+
+def current() -> Probe:
+    assert _current, "this process is not part of a run"
+    return _current
+
+
+def is_attached() -> bool:
+    """A fork has its parent's probe, and none of its own."""
+    return _current is not None and _current.pid == os.getpid()
+
+
+def attach(ticket: Ticket) -> bool:
+    """Makes this process's probe. True if the process is new, and has no hooks from a parent."""
+    global _current
+    inherited = _current
+    _current = Probe(ticket, inherited.channel if inherited else Channel(ticket.folder))
+    cuda.watch(ticket.plan.settings.cuda, ticket.gpu, _note_simulation)
+    if inherited:
+        inherited.close()
+        return False
+    sharing.install(ticket.plan, lambda: current().sharing)
+    os._exit = lambda code: current().exit_with_stack(code)  # type: ignore[assignment]
+    sys.excepthook = _report_uncaught
+    return True
+
+
+def _note_simulation() -> None:
+    current().emit(Note("cuda_was_simulated", True))
+
+
+def _report_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    """Hears of errors in a spawned worker's start-up, and in multiprocessing's own threads."""
+    probe = current()
+    with contextlib.suppress(Exception):
+        booting = probe.slot.phase == Phase.BOOT
+        failure = probe.failure(Phase.BOOT if booting else Phase.THREAD, error)
+        if booting or failure.descriptors:
+            probe.emit(failure)
+            return
+    sys.__excepthook__(kind, error, traceback)

@@ -1,0 +1,136 @@
+"""The loader's queues, which count what passes and report what the feeder thread drops."""
+
+from __future__ import annotations
+
+import multiprocessing.queues
+import queue
+import re
+import select
+from collections.abc import Callable
+from typing import Any
+
+from pytest_dataloader.child.taps.probe import current
+from pytest_dataloader.objects import structure
+from pytest_dataloader.objects.pickles import find_culprits
+from pytest_dataloader.protocol.batches import Batch
+from pytest_dataloader.protocol.progress import Phase
+
+#: A batch's description keeps its largest tensors.
+_TENSORS = 32
+
+
+def _first(value: Any, *_: Any) -> Any:
+    return value
+
+
+class _Parcel:
+    """A worker's result. It arrives as the result itself, and tells when it is being pickled."""
+
+    def __init__(self, result: Any, batch: Batch | None) -> None:
+        self.result, self.batch = result, batch
+        self.data = result[-1] if type(result) is tuple else result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        thread = current().sharing.thread
+        thread.batch, thread.sending = self.batch, True
+        return _first, (self.result, _Seal(self.batch))
+
+
+class _Seal:
+    """Pickled after the result, so by then all of its tensors are in shared memory."""
+
+    def __init__(self, batch: Batch | None) -> None:
+        self._batch = batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        probe = current()
+        if batch := self._batch:
+            if probe.plan.backend != "estimated":
+                # Less what collate freed again, and what was shared before.
+                batch.shared = min(batch.shared, structure.shared_bytes(batch.tensors))
+            else:
+                batch.shared = structure.shared_bytes(batch.tensors)
+            largest = set(sorted(batch.tensors, key=lambda each: -each.storage_bytes)[:_TENSORS])
+            batch.tensors = tuple(each for each in batch.tensors if each in largest)
+            probe.emit(batch)
+        probe.slot.pickled += 1
+        return bool, ()
+
+
+class CountingQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
+    _reader: Any
+    _writer: Any
+    _send_bytes: Callable[[bytes], None]
+    #: Messages that this process has put and taken.
+    puts = taken = 0
+    #: In the trainer: waits for data, and returns False if a worker dies first.
+    wait_for: Callable[[Any, float], bool] | None = None
+
+    def is_full_pipe(self) -> bool:
+        poller = select.poll()
+        poller.register(self._writer, select.POLLOUT)
+        return not poller.poll(0)
+
+    def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+        probe = current()
+        if probe.in_worker:
+            if not self.puts:
+                self._send_bytes = self._send_and_count
+            obj, probe.made = _Parcel(obj, probe.made), None
+            if obj.batch and probe.plan.backend:
+                obj.batch.tensors = structure.tensors_among(structure.leaves(obj.data, "batch"))
+            probe.slot.queued += 1
+        self.puts += 1
+        super().put(obj, block, timeout)
+
+    def _send_and_count(self, data: bytes) -> None:
+        probe = current()
+        probe.sharing.sweep()
+        self._writer.send_bytes(data)
+        probe.slot.sent += 1
+        probe.slot.ticks += 1
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        probe = current()
+        if probe.in_worker:
+            probe.sharing.sweep()
+            probe.slot.answered, probe.slot.phase = self.taken, Phase.IDLE
+        elif timeout and self.wait_for and not self.wait_for(self._reader, timeout):
+            raise queue.Empty
+        try:
+            message = super().get(block, timeout)
+        except queue.Empty:
+            raise
+        except Exception as error:
+            probe.report(Phase.RECEIVE, error)
+            raise
+        self.taken += 1
+        return message
+
+    @staticmethod
+    def _on_queue_feeder_error(error: Exception, parcel: Any) -> None:
+        probe = current()
+        batch = parcel.batch if isinstance(parcel, _Parcel) else None
+        if batch is None:
+            probe.report(Phase.SEND, error)
+        elif not _is_past_the_cut(batch):
+            culprits = find_culprits({"batch": parcel.data})
+            indices = batch.indices
+            listed = type(parcel.data) is list and len(parcel.data) == len(indices)
+            if listed and culprits:
+                found = (re.match(r"batch\[(\d+)\]", culprit.path) for culprit in culprits)
+                indices = tuple(dict.fromkeys(indices[int(m[1])] for m in found if m)) or indices
+            facts = {"indices": indices, "request": batch.request, "culprits": culprits}
+            probe.report(Phase.SEND, error, place=batch.place, **facts)
+        probe.slot.pickled += 1
+        probe.slot.sent += 1
+
+
+def _is_past_the_cut(batch: Batch) -> bool:
+    """A batch that was only prefetched may or may not be made, so it cannot decide a verdict."""
+    from torch.utils.data import get_worker_info
+
+    limit, info = current().plan.settings.batches, get_worker_info()
+    if not limit or not info or batch.request is None:
+        return False
+    return bool(batch.place.fetch * info.num_workers + batch.place.worker >= limit)

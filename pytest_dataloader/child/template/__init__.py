@@ -1,0 +1,1 @@
+"""The warm template: has torch imported, and forks a worker whenever a trainer asks."""

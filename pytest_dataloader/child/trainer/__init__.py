@@ -1,0 +1,1 @@
+"""The trainer: the process that plays the training script."""

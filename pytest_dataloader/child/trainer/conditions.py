@@ -1,0 +1,47 @@
+"""Sets what a cell's settings ask for, and nothing else. The referee has only these changes."""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.context
+from typing import Any
+
+from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.compat.loader_options import load_in_process
+from pytest_dataloader.protocol.plan import Plan
+
+_holder: Any = multiprocessing.context._default_context
+
+
+def set_default_start(plan: Plan, chosen: str | None) -> None:
+    """Makes the cell's method the platform's default, which the user's code may still overrule.
+
+    `chosen` is a method that the user's code chose before the trainer began.
+    """
+    if plan.cell.start != "main":
+        _holder._default_context = multiprocessing.get_context(plan.cell.start)
+    if plan.forced_start:
+        # `set_start_method` looks its argument up through this, and so chooses the cell's.
+        forced = _holder._default_context
+        _holder.get_context = lambda method=None: forced
+    multiprocessing.set_start_method(chosen, force=True)
+
+
+def vary(loader: Any, plan: Plan, default_workers: int) -> None:
+    """Gives a loader the cell's options. `default_workers` is for one that has none of its own."""
+    cell = plan.cell
+    workers = cell.workers
+    if workers is None:
+        workers = loader.num_workers or default_workers
+    if not workers:
+        load_in_process(loader)
+        return
+    persistent = loader.persistent_workers if cell.persistent is None else cell.persistent
+    torch_internals.set_options(
+        loader,
+        num_workers=workers,
+        prefetch_factor=cell.prefetch or loader.prefetch_factor or 2,
+        persistent_workers=persistent,
+    )
+    if plan.forced_start:
+        torch_internals.set_options(loader, multiprocessing_context=plan.forced_start)

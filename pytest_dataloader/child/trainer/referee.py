@@ -1,0 +1,193 @@
+"""The referee: a trainer that runs the plain training loop in a new interpreter, with no taps.
+
+Its verdict is torch's own, so it is the check on everything else in this package. It sets the
+cell's conditions, tells the supervisor of each batch, and reports the error that the loop sees.
+Its workers are torch's, with nothing of ours in them.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import psutil
+
+from pytest_dataloader.child.trainer import conditions, script
+from pytest_dataloader.compat import loader_hooks, resource_tracker
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.objects import builders, generators, sources
+from pytest_dataloader.objects.exceptions import describe
+from pytest_dataloader.protocol.channel import TRAINER, Channel
+from pytest_dataloader.protocol.faults import Failure
+from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.progress import Note, PassDone, Phase
+from pytest_dataloader.system import descriptors
+from pytest_dataloader.system.shm import tmpfs
+from pytest_dataloader.system.streams import flush_streams
+
+#: The slow step lasts until nothing has happened for this long, and never longer than that.
+_QUIET_SECONDS, _LONGEST_STEP = 0.03, 2.0
+#: Every step up to this one is slow. Later ones are slow only while the limit is within reach.
+_SLOW_STEPS = 16
+
+
+def _is_working(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        threads = (psutil.Process(thread.id) for thread in process.threads())
+        return any(thread.status() == psutil.STATUS_RUNNING for thread in threads)
+    return False
+
+
+class PlainPass:
+    def __init__(self, plan: Plan, channel: Channel, number: int, epoch: int) -> None:
+        self._limit, self._channel, self._slot = plan.shm_limit, channel, channel.slot(TRAINER)
+        self._number, self._epoch = number, epoch
+        self.batches = 0
+        self._quiet = _QUIET_SECONDS
+        self._highest = 0
+
+    def start(self, iterate: Callable[[], Any]) -> Any:
+        self._slot.warmed = False
+        self._slot.enter(Phase.LOOP)
+        iterator = iterate()
+        self._slot.enter(Phase.CALLBACK)
+        return iterator
+
+    def next(self, iterator: Any) -> Any:
+        self._slot.enter(Phase.LOOP)
+        asked_at = time.monotonic()
+        batch = next(iterator)
+        if self.batches:
+            # The workers were not done after all, so they pause for longer than was thought.
+            self._quiet = max(self._quiet, min(2 * (time.monotonic() - asked_at), _LONGEST_STEP))
+        self.batches += 1
+        self._channel.emit(Note("batch_from", self._number))
+        self._slot.warmed = True
+        self._slot.enter(Phase.CALLBACK)
+        return batch
+
+    def hold(self) -> None:
+        """The slow step. With no taps, the prefetch counts as full when the workers fall quiet."""
+        if not self._limit or (self.batches > _SLOW_STEPS and 2 * self._highest < self._limit):
+            return
+        workers = psutil.Process().children(recursive=True)
+        began = active_at = time.monotonic()
+        used = None
+        while workers and time.monotonic() < min(active_at + self._quiet, began + _LONGEST_STEP):
+            before, used = used, tmpfs.Meter().used()
+            self._highest = max(self._highest, used)
+            if used != before or any(map(_is_working, workers)):
+                active_at = time.monotonic()
+            self._slot.ticks += 1
+            time.sleep(0.003)
+
+    def end(self, cut_short: bool) -> None:
+        self._channel.emit(PassDone(self._number, self._epoch, self.batches, cut_short))
+        self._slot.enter(Phase.CALLBACK)
+
+    def drop(self) -> None:
+        """There is nothing to let go of."""
+
+
+class PlainObserver:
+    """Gives a script's loaders the cell's options, and watches nothing."""
+
+    def __init__(self, plan: Plan, channel: Channel) -> None:
+        self._plan, self._channel = plan, channel
+
+    def prepare(self, loader: Any, number: int) -> None:
+        conditions.vary(loader, self._plan, default_workers=0)
+
+    def forget(self, number: int) -> None:
+        """Nothing was kept."""
+
+    def new_pass(self, loader: Any, number: int, epoch: int) -> PlainPass:
+        return PlainPass(self._plan, self._channel, number, epoch)
+
+
+class Referee:
+    def __init__(self, job: Job, plan: Plan, channel: Channel) -> None:
+        self._job, self._plan, self._channel = job, plan, channel
+
+    def run(self) -> NoReturn:
+        plan, channel, slot = self._plan, self._channel, self._channel.slot(TRAINER)
+        resource_tracker.copy_messages(
+            channel.folder, resource_tracker.blocks_now(), lambda name: None
+        )
+        if plan.settings.open_files:
+            descriptors.set_limit(plan.settings.open_files)
+        slot.enter(Phase.SOURCE)
+        try:
+            if isinstance(self._job.source, Script):
+                generators.seed_globals(plan.settings.seed)
+                observer = PlainObserver(plan, channel)
+                script.Runner(plan, channel, observer, self._finish).run(self._job.source)
+            else:
+                self._train()
+        except UsageError as error:
+            channel.emit(Note("refusal", str(error)))
+            self._leave()
+        except BaseException as error:
+            channel.emit(Note("surfaced", Failure(Phase(slot.phase), describe(error))))
+            self._leave()
+        atexit._run_exitfuncs()
+        self._finish()
+
+    def _train(self) -> None:
+        job, plan = sources.resolved(self._job), self._plan
+        generators.seed_globals(plan.settings.seed)
+
+        def vary_early(loader: Any, iterate: Callable[[], Any]) -> Any:
+            if sources.is_loader(loader) and builders.starts_early(loader):
+                conditions.vary(loader, plan, default_workers=2)
+            return iterate()
+
+        with loader_hooks.hooked("__iter__", vary_early):
+            loaders = sources.build(job)
+        for each in loaders:
+            conditions.vary(each.inner, plan, default_workers=2)
+        for stage in sources.stages(loaders):
+            held: list[collections.deque[Any]] = [collections.deque() for _ in stage]
+            for epoch in range(plan.settings.epochs):
+                epochs = [
+                    self._epoch(each.outer, epoch, batches)
+                    for each, batches in zip(stage, held, strict=True)
+                ]
+                for _ in itertools.zip_longest(*epochs):
+                    pass
+
+    def _epoch(self, loader: Any, epoch: int, held: collections.deque[Any]) -> Iterator[None]:
+        """Pauses after its start and after each batch, for the other loaders of the stage."""
+        job, settings = self._job, self._plan.settings
+        if job.before_epoch:
+            job.before_epoch(loader, epoch)
+        this = PlainPass(self._plan, self._channel, 0, epoch)
+        iterator = this.start(lambda: iter(loader))
+        yield
+        while this.batches != settings.batches:
+            try:
+                held.append(this.next(iterator))
+            except StopIteration:
+                break
+            if job.step:
+                job.step(held[-1])
+            this.hold()
+            if len(held) == settings.held:
+                held.popleft()
+            yield
+
+    def _finish(self) -> NoReturn:
+        self._channel.emit(Note("finished", True))
+        self._leave()
+
+    def _leave(self) -> NoReturn:
+        self._channel.slot(TRAINER).enter(Phase.DONE)
+        flush_streams()
+        os._exit(0)

@@ -1,0 +1,120 @@
+"""The part of a script that builds the user's loader. Runs in the trainer."""
+
+from __future__ import annotations
+
+import ast
+import types
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pytest_dataloader.child.trainer.reproducer.definitions import Definitions, Unwritable
+from pytest_dataloader.child.trainer.reproducer.literals import Literals
+from pytest_dataloader.child.trainer.reproducer.reduction import Case
+from pytest_dataloader.objects import sources
+from pytest_dataloader.protocol.drafts import Draft, Style
+from pytest_dataloader.protocol.job import Job
+
+_LITERAL = (bool, int, list, type(None))
+
+
+@dataclass(frozen=True)
+class Extractor:
+    job: Job
+    case: Case
+    styles: tuple[Style, ...]
+    #: What leads to the loader from the source's value, where that holds several.
+    steps: str = ""
+
+    def __call__(self, loader: sources.Loader | None) -> list[Draft | str]:
+        """For each style, a draft or why there is none."""
+        if loader is None:
+            return self._drafts(None, None)
+        return replace(self, steps=loader.steps)._drafts(loader.outer, loader.inner)
+
+    def _drafts(self, outer: Any, inner: Any) -> list[Draft | str]:
+        # A call builds the whole loader, so it is read before the case changes it.
+        drafts = {style: self._try(style, outer, inner) for style in self.styles if style.calls}
+        if outer is not None:
+            self.case.apply(outer, inner)
+        return [drafts.get(style) or self._try(style, outer, inner) for style in self.styles]
+
+    def _try(self, style: Style, outer: Any, inner: Any) -> Draft | str:
+        try:
+            return self._draft(style, outer, inner)
+        except Unwritable as what:
+            return f"{what} cannot be written as source"
+        except Exception as error:
+            return f"reading the objects raised {type(error).__name__}: {error}"
+
+    def _draft(self, style: Style, outer: Any, inner: Any) -> Draft:
+        top = Definitions(style.copy)
+        literals = Literals(top, constructors=style.constructors, new_folders=style.new_folders)
+        path, maker = next(iter(sources.inner_loaders(outer)), "loader"), "DataLoader"
+        if style.calls:
+            options = self._by_call(literals, inner, path)
+        else:
+            if "class" not in self.case.without:
+                if outer is not inner:
+                    raise Unwritable("the wrapper around the loader")
+                maker = literals.write(type(inner))
+            literals.assign("dataset", inner.dataset)
+            options = self._options(literals, inner)
+        callbacks = {
+            name: literals.write(callback)
+            for name in ("before_epoch", "step")
+            if (callback := getattr(self.job, name)) and name not in self.case.without
+        }
+        return Draft(
+            style,
+            frozenset(top.imports),
+            top.text(),
+            frozenset(top.names),
+            tuple(literals.statements),
+            maker,
+            options,
+            path,
+            callbacks,
+            top.copied,
+            tuple(literals.paths),
+            tuple(sorted(top.folders)),
+        )
+
+    def _by_call(self, literals: Literals, inner: Any, path: str) -> dict[str, str] | None:
+        made, lines = self._call(literals) + self.steps, literals.statements
+        if inner is not None and not sources.built_loader(inner):
+            lines.append(f"dataset = {made}")
+            return self._options(literals, inner)
+        if "class" not in self.case.without:
+            lines.append(f"loader = {made}")
+            return None
+        options = {
+            name: repr(value) if type(value) in _LITERAL else f"full.{name}"
+            for name, value in self.case.options(inner).items()
+        }
+        full = made + path.removeprefix("loader")
+        needed = any(value.startswith("full.") for value in options.values())
+        lines += (
+            [f"full = {full}", "dataset = full.dataset"]
+            if needed
+            else [f"dataset = {full}.dataset"]
+        )
+        return options
+
+    def _options(self, literals: Literals, inner: Any) -> dict[str, str]:
+        return {
+            name: repr(value)
+            if name.endswith("sampler") and type(value) is list
+            else literals.write(value, name)
+            for name, value in self.case.options(inner).items()
+        }
+
+    def _call(self, literals: Literals) -> str:
+        source = sources.resolved(self.job).source
+        if not sources.is_function(source):
+            raise Unwritable("a call of a target that is no function")
+        written = literals.write(source)
+        if isinstance(source, types.FunctionType) and source.__name__ == "<lambda>":
+            node = ast.parse(written, mode="eval").body
+            assert isinstance(node, ast.Lambda)
+            return f"({written})()" if node.args.args else ast.unparse(node.body)
+        return f"{written}()"

@@ -1,0 +1,66 @@
+"""How a trainer asks the warm template for a worker."""
+
+from __future__ import annotations
+
+import multiprocessing.popen_spawn_posix
+import multiprocessing.util
+import os
+import pickle
+import resource
+import select
+import socket
+from typing import Any
+
+from pytest_dataloader.protocol.warm_requests import NUMBER, Order
+
+#: In a trainer: the socket to ask through, and whether workers must join its namespace.
+_door: tuple[int, bool] | None = None
+
+
+def use_door(descriptor: int, private_mount: bool) -> None:
+    global _door
+    _door = descriptor, private_mount
+
+
+class Popen(multiprocessing.popen_spawn_posix.Popen):
+    def _launch(self, process: Any) -> None:
+        util: Any = multiprocessing.util
+        real, util.spawnv_passfds = util.spawnv_passfds, self._order
+        try:
+            super()._launch(process)  # type: ignore[misc]
+        finally:
+            util.spawnv_passfds = real
+
+    def _order(self, program: Any, command: list[str], passed: list[int]) -> int:
+        assert _door
+        self._line, theirs = socket.socketpair()
+        with theirs, socket.socket(fileno=os.dup(_door[0])) as door:
+            socket.send_fds(door, [b"w"], [theirs.fileno()])
+        order = Order(
+            command[command.index("-c") + 1],
+            sorted({1, 2, *passed}),
+            os.getcwd(),
+            dict(os.environ),
+            resource.getrlimit(resource.RLIMIT_NOFILE),
+            os.getpid() if _door[1] else None,
+        )
+        data = pickle.dumps(order)
+        self._line.sendall(NUMBER.pack(len(data)) + data)
+        for descriptor in order.descriptors:
+            socket.send_fds(self._line, [b"d"], [descriptor])
+        return self._number()
+
+    def _number(self) -> int:
+        data = self._line.recv(NUMBER.size, socket.MSG_WAITALL)
+        if len(data) < NUMBER.size:
+            raise RuntimeError("the warm template has died")
+        return int(NUMBER.unpack(data)[0])
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        if self.returncode is None:
+            poller = select.poll()
+            poller.register(self._line, select.POLLIN)
+            if poller.poll(0 if flag == os.WNOHANG else None):
+                self.returncode = self._number()
+                self._line.close()
+        return self.returncode

@@ -1,0 +1,61 @@
+"""Turns a fork of the warm template into the worker that a trainer asked for."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import pickle
+import resource
+import socket
+import sys
+from typing import NoReturn
+
+from pytest_dataloader.child.taps import probe
+from pytest_dataloader.child.worker import warm_exit
+from pytest_dataloader.protocol.warm_requests import NUMBER, Order
+from pytest_dataloader.system.shm import tmpfs
+from pytest_dataloader.system.streams import flush_streams
+
+
+def _become_worker(line: socket.socket) -> NoReturn:
+    code = 1
+    leaving = warm_exit.WorkerExit()
+    try:
+        os.setpgid(0, 0)
+        order = _take_order(line)
+        os.chdir(order.folder)
+        os.environ.clear()
+        os.environ.update(order.environment)
+        resource.setrlimit(resource.RLIMIT_NOFILE, order.open_files)
+        sys.argv[:] = ["-c", "--multiprocessing-fork"]
+        exec(order.code, {})
+    except SystemExit as asked:
+        code = asked.code if isinstance(asked.code, int) else int(asked.code is not None)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    if leaving.has_native_code():
+        # Taking torch apart costs many times as much as all the rest of a warm worker's life.
+        sys.exit(code)
+    leaving.run_python_hooks()
+    flush_streams()
+    probe.exit_now(code)
+
+
+def _take_order(line: socket.socket) -> Order:
+    """Reads the order, and puts its descriptors at the numbers that they have in the trainer."""
+    (size,) = NUMBER.unpack(line.recv(NUMBER.size, socket.MSG_WAITALL))
+    order: Order = pickle.loads(line.recv(size, socket.MSG_WAITALL))
+    above = max(order.descriptors) + 1
+    waiting = []
+    for _ in order.descriptors:
+        (received,) = socket.recv_fds(line, 1, 1)[1]
+        waiting.append(fcntl.fcntl(received, fcntl.F_DUPFD, above))
+        os.close(received)
+    if order.namespace_of:
+        tmpfs.join(order.namespace_of)
+    with line:
+        line.sendall(NUMBER.pack(os.getpid()))
+    for held, number in zip(waiting, order.descriptors, strict=True):
+        os.dup2(held, number)
+        os.close(held)
+    return order

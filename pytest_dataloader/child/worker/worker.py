@@ -1,0 +1,121 @@
+"""A worker's life around torch's own loop: joining the run, `worker_init_fn`, and leaving."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch.utils.data
+
+from pytest_dataloader.child.taps import probe
+from pytest_dataloader.child.taps.install import join_run
+from pytest_dataloader.compat import loader_hooks
+from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.objects.exceptions import current_stack
+from pytest_dataloader.protocol import setup
+from pytest_dataloader.protocol.progress import Note, Phase
+from pytest_dataloader.system import descriptors
+
+_for_life = contextlib.ExitStack()
+
+
+def boot(ticket: setup.Ticket) -> None:
+    """Runs first in a spawned worker, before the main module or the dataset is loaded."""
+    join_run(ticket)
+    if limit := ticket.plan.settings.open_files:
+        descriptors.set_limit(limit, own=probe.current().descriptors)
+    if ticket.in_script:
+        _stop_unguarded_script()
+
+
+def _stop_unguarded_script() -> None:
+    def iterate(loader: Any, real: Callable[[], Any]) -> Any:
+        this = probe.current()
+        importing = getattr(multiprocessing.current_process(), "_inheriting", False)
+        if importing and (loader.num_workers or this.plan.settings.workers):
+            frames = [frame for frame in current_stack() if origin_of(frame.file) == "user"]
+            this.emit(Note("unguarded", frames[0]))
+            probe.exit_now(1)
+        return real()
+
+    _for_life.enter_context(loader_hooks.hooked("__iter__", iterate))
+
+
+def _seed_without_stack() -> None:
+    """torch's loop begins with `manual_seed`, which formats the stack for each kind of device.
+
+    A fork's stack holds all of pytest's frames, and formatting reads each one's source file.
+    """
+    real_seed, real_format = torch.manual_seed, traceback.format_stack
+
+    def once(seed: int) -> Any:
+        torch.manual_seed, traceback.format_stack = real_seed, lambda *_, **__: []
+        try:
+            return real_seed(seed)
+        finally:
+            traceback.format_stack = real_format
+
+    torch.manual_seed = once
+
+
+def run(ticket: setup.Ticket, loop: Callable[[], None]) -> None:
+    if not probe.is_attached():
+        join_run(ticket)
+    this = probe.current()
+    collections = _full_collections()
+    this.slot.enter(Phase.INIT)
+    _seed_without_stack()
+    try:
+        loop()
+    except SystemExit:
+        raise
+    except BaseException:
+        # Already reported. Its traceback would only show our own frames.
+        sys.exit(1)
+    if ticket.start == "fork":
+        _name_blind_spots(this, collections)
+    if this.plan.measure_memory:
+        this.report_memory()
+    this.slot.enter(Phase.DONE)
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
+
+
+def _name_blind_spots(this: probe.Probe, collections_before: int) -> None:
+    """Says where this worker did something that a repair of its trainer may have made harmless."""
+    if this.ticket.lost_openmp and torch.get_num_threads() > 1:
+        this.caveat(
+            "a forked worker uses several threads, and hangs if its trainer has used OpenMP; that "
+            "cannot be told in a fork of the test process, so set trainer=fresh"
+        )
+    settings = this.plan.settings
+    counts_memory = (settings.memory or settings.worker_memory) and not this.plan.fresh
+    if counts_memory and _full_collections() > collections_before:
+        this.caveat(
+            "a worker's garbage collection left out the objects of the test process, whose pages "
+            "it would copy in training; trainer=fresh counts them"
+        )
+
+
+class ReportingInit:
+    """The user's `worker_init_fn`, with its errors reported whole."""
+
+    def __init__(self, function: Callable[[int], object]) -> None:
+        self.function = function
+
+    def __call__(self, worker_id: int) -> None:
+        this = probe.current()
+        this.catch_crashes()
+        try:
+            self.function(worker_id)
+        except BaseException as error:
+            this.report_cuda(None, ())
+            this.report(Phase.INIT, error)
+            raise

@@ -1,0 +1,16 @@
+"""CPython's exit handlers, in a fork that plays a process which is not one."""
+
+from __future__ import annotations
+
+import atexit
+import weakref
+from typing import Any
+
+
+def forget_handlers() -> None:
+    """The parent's exit handlers would remove what the parent still uses."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for entry in finalize._registry.values():
+        entry.atexit = False
+    finalize._registered_with_atexit = False

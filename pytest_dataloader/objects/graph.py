@@ -1,0 +1,140 @@
+"""Walks the user's objects without running their code, naming each by an expression."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from pytest_dataloader.model.origins import origin_of
+
+#: Transforms and sub-datasets sit in short containers. A long one holds data.
+ITEMS = 64
+NODES = 5000
+DEPTH = 14
+
+ATOMS = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
+Edge = tuple[str, Any]
+
+
+def is_a(value: Any, kind: type | tuple[type, ...]) -> bool:
+    """`isinstance` that a proxy's `__class__` cannot fool, and that runs none of its code."""
+    return issubclass(type(value), kind)
+
+
+def is_tensor(value: Any) -> bool:
+    return is_a(value, sys.modules["torch"].Tensor)
+
+
+def is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and is_a(value, (numpy.ndarray, numpy.generic))
+
+
+def safe_repr(value: Any, limit: int = 60) -> str:
+    try:
+        text = repr(value)
+    except Exception:
+        text = f"<{type(value).__name__}>"
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def type_name(value: Any) -> str:
+    kind = type(value)
+    return kind.__qualname__ if kind.__module__ == "builtins" else qualified(kind)
+
+
+def qualified(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """The instance's own attributes, from its `__dict__` and its slots."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError, TypeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    for kind in type(value).__mro__:
+        if "__slots__" in vars(kind):
+            for name, member in vars(kind).items():
+                if isinstance(member, types.MemberDescriptorType):
+                    with contextlib.suppress(AttributeError):
+                        found[name] = member.__get__(value)
+    return {name: item for name, item in found.items() if isinstance(name, str)}
+
+
+def edges(value: Any, items: int | None = ITEMS) -> Iterator[Edge]:
+    """What the value holds, each with the text to append to the value's expression."""
+    if is_a(value, (*ATOMS, type, types.ModuleType)):
+        return
+    if is_a(value, types.MethodType):
+        yield ".__self__", value.__self__
+        return
+    if is_a(value, functools.partial):
+        yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+    if is_a(value, collections.defaultdict):
+        yield ".default_factory", value.default_factory
+    if is_a(value, dict):
+        for key, item in itertools.islice(dict.items(value), items):
+            yield f"[{safe_repr(key)}]", item
+    for kind in (list, tuple, collections.deque):
+        if is_a(value, kind):
+            for position, item in enumerate(itertools.islice(kind.__iter__(value), items)):
+                yield f"[{position}]", item
+    own = attributes(value)
+    if is_a(value, sys.modules["torch"].nn.Module):
+        for name, child in own.pop("_modules", {}).items():
+            yield f"[{name}]" if name.isdigit() else f".{name}", child
+    yield from ((f".{name}", item) for name, item in own.items())
+
+
+@functools.lru_cache(maxsize=512)
+def _is_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return bool(file) and origin_of(str(file)) == "user"
+
+
+def _used_by_code(path: str, value: Any) -> Iterator[Edge]:
+    """Class attributes, closures and globals: state that is the user's but no instance's."""
+    functions = [value.__func__ if is_a(value, types.MethodType) else value]
+    for kind in type(value).__mro__[:-1]:
+        for name, member in vars(kind).items():
+            if is_a(member, types.FunctionType):
+                functions += [member] if _is_users(kind) else []
+            elif _is_users(kind) or "Random" in type(member).__name__:
+                if not name.startswith("_") and name not in attributes(value):
+                    yield f"{path}.{name}", member
+    for function in functions:
+        if (
+            is_a(function, types.FunctionType)
+            and origin_of(function.__code__.co_filename) == "user"
+        ):
+            code = function.__code__
+            for name in code.co_names:
+                if name in function.__globals__:
+                    yield f"{function.__module__}.{name}", function.__globals__[name]
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
+                with contextlib.suppress(ValueError):
+                    yield f"{name} (in {function.__qualname__})", cell.cell_contents
+
+
+def walk(
+    roots: Mapping[str, Any], *, code: bool = False, stop: Callable[[Any], bool] = lambda _: False
+) -> Iterator[Edge]:
+    """Each object once, nearest first, within bounds. `stop` marks objects not to look inside."""
+    queue = collections.deque((path, value, 0) for path, value in roots.items())
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < NODES:
+        path, value, depth = queue.popleft()
+        if id(value) in seen or is_a(value, (*ATOMS, type, types.ModuleType)):
+            continue
+        seen[id(value)] = value
+        yield path, value
+        if depth < DEPTH and not (stop(value) or is_tensor(value) or is_array(value)):
+            queue.extend((path + step, item, depth + 1) for step, item in edges(value))
+            if code and type(value) not in (dict, list, tuple):
+                queue.extend((name, item, depth + 1) for name, item in _used_by_code(path, value))

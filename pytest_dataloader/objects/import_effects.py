@@ -1,0 +1,103 @@
+"""What the user's modules did to the process when they were imported.
+
+A forked trainer does not import them again, and pytest discards the warning filters that an import
+sets. So the modules' source is read for these two effects. The test process finds the candidates,
+and the trainer keeps those that its source would have imported.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.objects.graph import is_a, walk
+
+_FILTERS = ("simplefilter", "filterwarnings")
+_CHOICE = "set_start_method"
+
+
+class Effects(NamedTuple):
+    chooses_start: bool
+    #: Its top-level calls that set warning filters.
+    filter_calls: list[ast.stmt]
+
+
+def _called(node: ast.AST) -> str | None:
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
+
+
+def _run_at_import(node: ast.AST) -> Iterator[ast.AST]:
+    is_main_guard = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
+    if not (is_main_guard or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _run_at_import(child)
+
+
+@functools.cache
+def _effects_in(file: str) -> Effects | None:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        source = Path(file).read_bytes()
+        if any(name.encode() in source for name in (*_FILTERS, _CHOICE)):
+            tree = ast.parse(source)
+            chooses = any(_called(node) == _CHOICE for node in _run_at_import(tree))
+            calls: list[ast.stmt] = [
+                each
+                for each in tree.body
+                if isinstance(each, ast.Expr) and _called(each.value) in _FILTERS
+            ]
+            return Effects(chooses, calls) if chooses or calls else None
+    return None
+
+
+def _users_file(module: Any) -> str | None:
+    file = vars(module).get("__file__") if type(module) is types.ModuleType else None
+    is_users = isinstance(file, str) and file.endswith(".py") and origin_of(file) == "user"
+    return file if is_users else None
+
+
+@functools.lru_cache(maxsize=1)
+def _candidates(*state: object) -> dict[str, Effects]:
+    files = {name: _users_file(module) for name, module in list(sys.modules.items())}
+    return {name: found for name, file in files.items() if file and (found := _effects_in(file))}
+
+
+def candidates() -> dict[str, Effects]:
+    """The user's loaded modules that have such an effect. Kept until another is imported."""
+    return _candidates(len(sys.modules), id(next(reversed(sys.modules.values()))))
+
+
+def _home(value: Any) -> str:
+    if is_a(value, types.ModuleType):
+        return str(vars(value).get("__name__"))
+    named = value if is_a(value, (type, types.FunctionType)) else type(value)
+    return str(named.__module__)
+
+
+def behind(source: Any, known: dict[str, Effects]) -> list[tuple[types.ModuleType, Effects]]:
+    """Those of `known` that define the source's parts, or that such a module imports."""
+    if not known:
+        return []
+    waiting = [_home(source), *(_home(value) for _, value in walk({"source": source}))]
+    reached = set()
+    while waiting:
+        name = waiting.pop()
+        if name not in reached and _users_file(sys.modules.get(name)):
+            reached.add(name)
+            waiting.append(name.rpartition(".")[0])
+            waiting += map(_home, vars(sys.modules[name]).values())
+    return [(sys.modules[name], effects) for name, effects in known.items() if name in reached]
+
+
+def set_filters_again(module: types.ModuleType, effects: Effects) -> None:
+    for call in effects.filter_calls:
+        # The module may have deleted a name that the call used.
+        with contextlib.suppress(NameError):
+            exec(compile(ast.Module([call], []), str(module.__file__), "exec"), vars(module))

@@ -1,0 +1,1 @@
+"""What crosses a process boundary: the plan goes out, and events come back."""

@@ -1,0 +1,176 @@
+"""How a run's processes talk: an append-only log of events, and a board of current state.
+
+Both are files in the run's folder. So they reach workers under every start method, survive a
+crash, and never block a writer.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import pickle
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_dataloader.compat.stack_dumps import parse_dump
+from pytest_dataloader.model.places import Frame, Place
+from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.system.descriptors import open_now
+
+SLOTS = 1024
+TRAINER = 0
+_LENGTH = struct.Struct("<I")
+_REQUEST_BYTES = 3900
+
+
+class Slot(ctypes.Structure):
+    """What one process is doing. Written before the work, so that a crash leaves it behind."""
+
+    _fields_ = [
+        *(
+            (name, ctypes.c_int64)
+            for name in (
+                "pid",
+                "phase",
+                "ticks",  # goes up with every kind of progress
+                "warmed",  # the first sample, with its lazy imports, is behind it
+                "dismissed",  # torch ended it on purpose
+                "is_fork",  # a worker that shares the trainer's pages
+                "loader",
+                "epoch",
+                "fetch",
+                "worker",
+                "has_index",
+                "index",
+                "position",  # of the current sample in the request, or -1
+                "answered",  # messages from the trainer that it has dealt with
+                "queued",  # results handed to the feeder thread, then pickled, then written
+                "pickled",
+                "sent",
+                "request_size",
+            )
+        ),
+        ("request_bytes", ctypes.c_char * _REQUEST_BYTES),
+    ]
+
+    def enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self.ticks += 1
+
+    @property
+    def place(self) -> Place:
+        return Place(self.loader, self.epoch, self.fetch, self.worker)
+
+    def note_request(self, request: Any, indices: tuple[Any, ...]) -> None:
+        data = pickle.dumps((request, indices))
+        self.request_size = self.has_index = 0
+        self.position = -1
+        if len(data) <= _REQUEST_BYTES:
+            ctypes.memmove(ctypes.addressof(self) + Slot.request_bytes.offset, data, len(data))
+            self.request_size = len(data)
+
+    def current(self) -> tuple[Any, tuple[Any, ...]]:
+        """The request in hand, and the narrowest known set of indices being worked on."""
+        request, indices = None, ()
+        if self.request_size:
+            start = ctypes.addressof(self) + Slot.request_bytes.offset
+            try:
+                request, indices = pickle.loads(ctypes.string_at(start, self.request_size))
+            except Exception:  # the process is running, and wrote while we read
+                return None, ()
+        if self.phase == Phase.FETCH:
+            if self.has_index:
+                return request, (self.index,)
+            if 0 <= self.position < len(indices):
+                return request, (indices[self.position],)
+        return request, indices
+
+
+class _Layout(ctypes.Structure):
+    _fields_ = [("used", ctypes.c_int64), ("slots", Slot * SLOTS)]
+
+
+def _is_file(descriptor: int, file: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), file)
+    except OSError:
+        return False
+
+
+class Channel:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._log = os.open(self.path("events"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        descriptor = os.open(self.path("board"), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            os.ftruncate(descriptor, ctypes.sizeof(_Layout))
+            self._map = mmap.mmap(descriptor, ctypes.sizeof(_Layout))
+        finally:
+            os.close(descriptor)
+        # By address, since a view made by from_buffer would keep the map from closing.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self._board = _Layout.from_address(address)
+        self._read_to = 0
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def descriptors(self) -> list[int]:
+        # The map keeps a copy of the board's descriptor, and does not tell its number.
+        board = os.stat(self.path("board"))
+        copies = [each for each in open_now() if _is_file(each, board)]
+        return [self._log, *copies]
+
+    def close(self) -> None:
+        del self._board
+        self._map.close()
+        os.close(self._log)
+
+    def slot(self, number: int) -> Slot:
+        slot: Slot = self._board.slots[number]
+        return slot
+
+    def claim(self, number: int) -> Slot:
+        slot = self.slot(number)
+        ctypes.memset(ctypes.addressof(slot), 0, ctypes.sizeof(slot))
+        self._board.used = max(self._board.used, number + 1)
+        return slot
+
+    def active(self) -> dict[int, Slot]:
+        """The slots of the processes that have started and not finished."""
+        slots = {number: self.slot(number) for number in range(self._board.used)}
+        return {
+            n: s for n, s in slots.items() if s.pid and s.phase != Phase.DONE and not s.dismissed
+        }
+
+    def pids(self) -> list[int]:
+        return [slot.pid for slot in self.active().values()]
+
+    def all_pids(self) -> list[int]:
+        return [self.slot(n).pid for n in range(self._board.used) if self.slot(n).pid]
+
+    def dumped_stack(self, number: int) -> tuple[Frame, ...]:
+        """What a process wrote when it crashed, or when it was asked."""
+        try:
+            with open(self.path(f"stack-{number}"), errors="replace") as file:
+                return parse_dump(file.read())
+        except OSError:
+            return ()
+
+    def emit(self, event: object) -> None:
+        # One write, so that neither another process nor a signal handler can split it.
+        data = pickle.dumps(event)
+        os.write(self._log, _LENGTH.pack(len(data)) + data)
+
+    def receive(self) -> Iterator[object]:
+        """The events written since the last call."""
+        end = os.fstat(self._log).st_size
+        while self._read_to + _LENGTH.size <= end:
+            (size,) = _LENGTH.unpack(os.pread(self._log, _LENGTH.size, self._read_to))
+            start = self._read_to + _LENGTH.size
+            if start + size > end:
+                return
+            self._read_to = start + size
+            yield pickle.loads(os.pread(self._log, size, start))

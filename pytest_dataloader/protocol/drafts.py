@@ -1,0 +1,36 @@
+"""What a trainer writes for a reproducer, and in which styles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Style:
+    #: Copies the user's definitions, or else imports them.
+    copy: bool
+    #: Calls the source function, or else writes the objects' state.
+    calls: bool
+    constructors: bool = True
+    new_folders: bool = False
+
+
+@dataclass(frozen=True)
+class Draft:
+    """After `statements`, there is a `dataset`; or, if `options` is None, a `loader`."""
+
+    style: Style
+    imports: frozenset[str]
+    definitions: str
+    names: frozenset[str]
+    statements: tuple[str, ...]
+    #: The loader's class, and expressions for its arguments.
+    maker: str
+    options: dict[str, str] | None
+    #: The expression for the `DataLoader` inside `loader`.
+    inner: str
+    #: Expressions for `before_epoch` and `step`.
+    callbacks: dict[str, str]
+    copied: dict[str, list[str]]
+    paths: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()

@@ -1,0 +1,95 @@
+"""Events that tell how far a run has come, and what it is loading."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_dataloader.model.places import Frame
+
+
+class Phase(enum.IntEnum):
+    """What a process is doing."""
+
+    BOOT = 0  # starting the interpreter, importing, unpickling the dataset
+    SOURCE = enum.auto()
+    START = enum.auto()  # the trainer pickles the dataset for a worker
+    INIT = enum.auto()
+    SAMPLER = enum.auto()
+    FETCH = enum.auto()
+    COLLATE = enum.auto()
+    SEND = enum.auto()
+    RECEIVE = enum.auto()
+    LOOP = enum.auto()  # the trainer asks for a batch
+    CALLBACK = enum.auto()  # `step`, `before_epoch`, or a script's own code
+    IDLE = enum.auto()
+    THREAD = enum.auto()  # a helper thread of multiprocessing
+    DONE = enum.auto()
+
+
+@dataclass(frozen=True)
+class LoaderInfo:
+    number: int = 0
+    name: str = "DataLoader"
+    stream: bool = False
+    batched: bool = True
+    batch_size: int | None = None
+    length: int | None = None
+    workers: int = 0
+    own_workers: int = 0
+    #: How its workers were started. None until they are.
+    start: str | None = None
+    prefetch: int | None = None
+    persistent: bool = False
+    pin_memory: bool = False
+    has_init: bool = False
+    built_at: Frame | None = None
+    generators: dict[str, bytes] = field(default_factory=dict)
+    #: Estimated bytes of an object built in the test process.
+    inherited_bytes: int = 0
+    #: The collate function or the sampler is not torch's own.
+    custom_collate: bool = False
+    #: Its name among the several that a source gives.
+    label: str | None = None
+    #: Batches that the loop is known to hold.
+    held: int = 2
+    #: Loaders with the same stage are iterated at the same time.
+    stage: int = 0
+
+    @property
+    def prefetched(self) -> int:
+        return self.workers * (self.prefetch or 0)
+
+    @property
+    def in_flight(self) -> int:
+        """Batches alive at once under a slow step: those prefetched, and those the loop holds."""
+        return self.prefetched + self.held
+
+
+@dataclass(frozen=True)
+class Exited:
+    """A process ended. `code` is negative for a signal; `slot` 0 is the trainer."""
+
+    slot: int
+    pid: int
+    code: int | None
+    shm_used: int | None = None
+
+
+@dataclass(frozen=True)
+class PassDone:
+    loader: int
+    epoch: int
+    batches: int
+    cut_short: bool
+    #: From the first batch to the last.
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Note:
+    """A fact with one value."""
+
+    kind: str  # a name that `Trace.add` knows
+    value: Any = None

@@ -1,0 +1,117 @@
+"""Keeps every descendant of the warden or the warm template within its reach."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+
+import psutil
+
+from pytest_dataloader.system import libc
+from pytest_dataloader.system.streams import flush_streams
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_leaving: list[int] = []
+
+
+def _prctl(option: int, value: int) -> None:
+    with contextlib.suppress(OSError):  # only Linux has it
+        libc.call("prctl", option, value, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def kill_descendants() -> None:
+    for process in descendants():
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
+def is_own_child(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).ppid() == os.getpid())
+    except psutil.Error:
+        return False
+
+
+def exit_code(pid: int) -> int | None:
+    """Of a dead process that its parent has not yet collected."""
+    try:
+        with open(f"/proc/{pid}/stat") as file:
+            return os.waitstatus_to_exitcode(int(file.read().split()[-1]))
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def status_of(pid: int, wait: bool) -> int | None:
+    """What `waitpid` would tell the parent of a process: None while it runs."""
+    while wait and is_alive(pid):
+        time.sleep(0.01)
+    return None if is_alive(pid) else exit_code(pid) or 0
+
+
+def collect_later(pid: int) -> None:
+    """For a child that has done its work, and whose exit nothing needs to wait for."""
+    _leaving.append(pid)
+
+
+def collect() -> None:
+    while _leaving:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(_leaving.pop(), 0)
+
+
+def fork() -> int:
+    flush_streams()
+    with warnings.catch_warnings():
+        # Python warns of a fork beside threads, and every xdist worker has one.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def ask_a_fork(question: Callable[[], str], seconds: float) -> str | None:
+    """Runs a function in a fork that is thrown away. None if it crashed or took too long."""
+    with tempfile.TemporaryFile() as answer:
+        if (pid := fork()) == 0:
+            try:
+                die_with_parent()
+                faulthandler.disable()
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.setitimer(signal.ITIMER_REAL, max(0.1, seconds))
+                os.write(answer.fileno(), b"=" + question().encode(errors="replace"))
+            finally:
+                os._exit(0)
+        try:
+            os.waitpid(pid, 0)
+        except ChildProcessError:  # The test process ignores SIGCHLD, and the fork has ended.
+            pass
+        except BaseException:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+            raise
+        answer.seek(0)
+        written = answer.read().decode()
+    return written[1:] if written else None
