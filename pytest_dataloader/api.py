@@ -25,10 +25,10 @@ def run(
     __tracebackhide__ = True
     chosen = Settings().updated(settings)
     from pytest_dataloader.runner.cell import examine
-    from pytest_dataloader.runner.supervisor import Host
+    from pytest_dataloader.runner.supervisor import Caller
 
-    job, host = Job(source, dict(loader_args or {}), before_epoch, step, keep), Host()
-    return [examine(job, cell, chosen, host).result for cell in cells_of(chosen)]
+    job, caller = Job(source, dict(loader_args or {}), before_epoch, step, keep), Caller()
+    return [examine(job, cell, chosen, caller).result for cell in cells_of(chosen)]
 
 
 def check(
@@ -52,7 +52,7 @@ def check(
 def size(source: Any, loader_args: Mapping[str, Any] | None = None, **settings: Any) -> Sizing:
     """Measures the /dev/shm that a loader needs; and, given `shm`, the settings that fit it."""
     chosen = Settings().updated(settings)
-    from pytest_dataloader.runner.supervisor import Host
+    from pytest_dataloader.runner.supervisor import Caller
     from pytest_dataloader.sizing.measure import size_all
 
-    return size_all(Job(source, dict(loader_args or {})), chosen, Host())
+    return size_all(Job(source, dict(loader_args or {})), chosen, Caller())

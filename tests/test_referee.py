@@ -22,7 +22,7 @@ from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.runner import baseline
 from pytest_dataloader.runner.cell import examine
-from pytest_dataloader.runner.supervisor import Host
+from pytest_dataloader.runner.supervisor import Caller
 from pytest_dataloader.system import openmp
 
 pytestmark = [
@@ -38,7 +38,7 @@ def run_by_default(source, start, **settings):
     chosen = Settings().updated({"spawn": "warm", "ignore": COMPARED, **settings})
     (cell,) = (each for each in cells_of(chosen) if each.id == start)
     job = Job(source, chosen_start=baseline.chosen_start())
-    return examine(job, cell, chosen, Host()).result
+    return examine(job, cell, chosen, Caller()).result
 
 
 def verdict(result):

@@ -47,7 +47,7 @@ def test_a_lock_of_the_tests_is_free_as_soon_as_a_run_returns(run, tmp_path):
             assert run(range(2), "main").ok
 
 
-def test_wardens_do_not_pile_up(run):
+def test_reapers_do_not_pile_up(run):
     warm.stop_templates()
     before = set(psutil.Process().children())
     for start in ("spawn", "fork", "main", "fork"):

@@ -171,7 +171,7 @@ def _lost(trace: Trace, failure: Failure, sentence: str, facts: dict[str, Any]) 
 
 
 def unexplained(trace: Trace, failure: Failure) -> Finding:
-    """An error that the loop caught, and that no probe had reported."""
+    """An error that the loop caught, and that no reporter had reported."""
     error = failure.error
     code, who = "source-error", "the code around the loader"
     if text.says(error, r"Caught \w+ in DataLoader worker process"):

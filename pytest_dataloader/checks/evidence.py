@@ -7,7 +7,7 @@ from typing import Protocol
 
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.protocol.plan import Experiment, Pass, Record
-from pytest_dataloader.protocol.samples import Prints, Samples
+from pytest_dataloader.protocol.samples import Fingerprints, Samples
 
 #: A field must differ at this many places before its sameness elsewhere means anything.
 ENOUGH = 12
@@ -22,12 +22,12 @@ class Inconclusive(Exception):
     """A check could not be made. The message becomes a caveat."""
 
 
-class Lab(Protocol):
+class ExtraRuns(Protocol):
     """Makes extra runs of the loader under test."""
 
     has_before_epoch: bool
     #: Samples by index that the same test gave with no workers, in its earlier cells.
-    known: dict[str, Prints]
+    known: dict[str, Fingerprints]
 
     def run(
         self,
@@ -52,16 +52,16 @@ def fetches(trace: Trace, epoch: int, worker: int | None = None) -> list[Samples
     return sorted(chosen, key=lambda each: each.place)
 
 
-def samples(events: Iterable[Samples]) -> list[Prints]:
+def samples(events: Iterable[Samples]) -> list[Fingerprints]:
     return [sample for event in events for sample in event.samples]
 
 
-def with_batches(events: Sequence[Samples]) -> list[Prints]:
+def with_batches(events: Sequence[Samples]) -> list[Fingerprints]:
     """The samples, and then the collated batches, whose fields have other names."""
     return [*samples(events), *(event.batch for event in events if event.batch)]
 
 
-def by_index(trace: Trace, epoch: int) -> dict[str, Prints]:
+def by_index(trace: Trace, epoch: int) -> dict[str, Fingerprints]:
     events = fetches(trace, epoch)
     return {
         repr(index): sample
@@ -74,11 +74,13 @@ def epochs_of(trace: Trace) -> list[int]:
     return sorted({each.place.epoch for each in trace.samples})
 
 
-def digest(sample: Prints, field: str) -> int | None:
+def digest(sample: Fingerprints, field: str) -> int | None:
     return sample[field].digest if field in sample else None
 
 
-def differences(left: Sequence[Prints], right: Sequence[Prints]) -> dict[str, list[int]]:
+def differences(
+    left: Sequence[Fingerprints], right: Sequence[Fingerprints]
+) -> dict[str, list[int]]:
     """For each field, the positions at which the two sequences differ."""
     found: dict[str, list[int]] = {}
     for position, (one, other) in enumerate(zip(left, right, strict=False)):
@@ -135,6 +137,6 @@ def is_global(path: str) -> bool:
     return path.startswith("<")
 
 
-def show(sample: Prints, fields: Sequence[str]) -> str:
+def show(sample: Fingerprints, fields: Sequence[str]) -> str:
     shown = [f"{field} = {sample[field].shown}" for field in fields if field in sample]
     return ", ".join(shown[:3]) or f"no {fields[0]}"

@@ -28,32 +28,32 @@ def _request(trace: Trace, event: Samples, most: int | None = None) -> Request:
     return event.request if whole else list(event.indices[:most])
 
 
-def check(real: Trace, lab: ev.Lab, caveats: list[str]) -> Iterator[Finding | None]:
+def check(real: Trace, extra_runs: ev.ExtraRuns, caveats: list[str]) -> Iterator[Finding | None]:
     epochs = ev.epochs_of(real)
     if not epochs:
         if real.delivered:
             caveats.append("the sampler's indices are not plain data, so samples were not compared")
         return
     is_plain = epochs == [0] and not ev.moved(real)
-    if is_plain and ev.by_index(real, 0).items() <= lab.known.items():
+    if is_plain and ev.by_index(real, 0).items() <= extra_runs.known.items():
         return
     passes = [
         Pass(e, tuple(_request(real, event) for event in ev.fetches(real, e))) for e in epochs
     ]
     record = replace(_ALL, batches=real.loader.custom_collate and bool(real.attributes))
-    reference = lab.run(passes, record, Experiment(real.loader.generators))
-    lab.known.update(ev.by_index(reference, 0))
+    reference = extra_runs.run(passes, record, Experiment(real.loader.generators))
+    extra_runs.known.update(ev.by_index(reference, 0))
     differing = [
         ev.differences(ev.samples(ev.fetches(real, e)), ev.samples(ev.fetches(reference, e)))
         for e in epochs
     ]
-    yield stale.check(real, reference, lab)
+    yield stale.check(real, reference, extra_runs)
     suspects = _suspects(real)
     only_later = any(field not in differing[0] for later in differing[1:] for field in later)
     if only_later or (suspects and (any(differing) or real.loader.custom_collate)):
-        yield from _Twins(real, lab, suspects).check()
-    for epoch in epochs if lab.has_before_epoch else epochs[:1]:
-        yield mismatch.Comparison(real, reference, lab, epoch).check(caveats)
+        yield from _Twins(real, extra_runs, suspects).check()
+    for epoch in epochs if extra_runs.has_before_epoch else epochs[:1]:
+        yield mismatch.Comparison(real, reference, extra_runs, epoch).check(caveats)
 
 
 def _suspects(real: Trace) -> list[str]:
@@ -71,8 +71,8 @@ def _suspects(real: Trace) -> list[str]:
 class _Twins:
     """Gives two workers the same batches, and one process each batch twice."""
 
-    def __init__(self, real: Trace, lab: ev.Lab, suspects: list[str]) -> None:
-        self._real, self._lab, self._suspects = real, lab, suspects
+    def __init__(self, real: Trace, extra_runs: ev.ExtraRuns, suspects: list[str]) -> None:
+        self._real, self._extra_runs, self._suspects = real, extra_runs, suspects
         self._record = replace(_ALL, batches=real.loader.custom_collate)
         self._same = Experiment(real.loader.generators)
         self._epochs = ev.epochs_of(real)
@@ -96,7 +96,7 @@ class _Twins:
 
     def _run(self, experiment: Experiment, start: str = "main") -> Trace:
         passes = [Pass(epoch, self._order) for epoch in self._epochs]
-        return self._lab.run(passes, self._record, experiment, start=start, workers=2)
+        return self._extra_runs.run(passes, self._record, experiment, start=start, workers=2)
 
     @staticmethod
     def _between_twins(run: Trace) -> dict[str, list[int]]:

@@ -7,7 +7,7 @@ from pytest_dataloader.protocol.usage import Holding
 
 _DICTS = ("dict", "collections.OrderedDict", "collections.defaultdict")
 _SEQUENCES = ("list", "tuple", "collections.deque", "numpy.ndarray")
-#: The engine counts a dict's entry as a pair, a key and a value.
+#: `objects.holdings` counts a dict's entry as a pair, a key and a value.
 _OBJECTS_PER_ENTRY = 3
 
 #: The tests hold examples/permutation_sampler.py to this text.

@@ -10,7 +10,7 @@ from pytest_dataloader.checks import handles, text
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.plan import Experiment, Pass
-from pytest_dataloader.protocol.samples import Prints
+from pytest_dataloader.protocol.samples import Fingerprints
 
 
 def _cause_and_fix(trace: Trace) -> list[str]:
@@ -56,8 +56,13 @@ def finding(trace: Trace, sentence: str, evidence: str, field: str, **facts: Any
 class Comparison:
     """One epoch of a map-style dataset, against a replay of it with no workers."""
 
-    def __init__(self, real: Trace, reference: Trace, lab: ev.Lab, epoch: int) -> None:
-        self._real, self._plan, self._lab, self._epoch = real, reference.plan, lab, epoch
+    def __init__(self, real: Trace, reference: Trace, extra_runs: ev.ExtraRuns, epoch: int) -> None:
+        self._real, self._plan, self._extra_runs, self._epoch = (
+            real,
+            reference.plan,
+            extra_runs,
+            epoch,
+        )
         events = ev.fetches(real, epoch)
         self._events = [event for event in events for _ in event.samples]
         self._indices = [index for event in events for index in event.indices]
@@ -65,19 +70,21 @@ class Comparison:
         self._expected = self._aligned(reference)
         self._moved = bool(ev.moved(real, epoch) or ev.moved(reference, epoch))
 
-    def _aligned(self, trace: Trace) -> list[Prints]:
+    def _aligned(self, trace: Trace) -> list[Fingerprints]:
         known = ev.by_index(trace, self._epoch)
         return [known.get(repr(index), {}) for index in self._indices]
 
     def _again(
         self, experiment: Experiment, *, shaken: bool = False, start: str = "main"
-    ) -> list[Prints]:
+    ) -> list[Fingerprints]:
         passes = self._plan.passes or ()
         if shaken:
             seed = self._plan.settings.seed + ev.OTHER_SEED
             passes = tuple(Pass(each.epoch, (each.order or ())[::-1], seed) for each in passes)
         assert self._plan.record
-        return self._aligned(self._lab.run(passes, self._plan.record, experiment, start=start))
+        return self._aligned(
+            self._extra_runs.run(passes, self._plan.record, experiment, start=start)
+        )
 
     def check(self, caveats: list[str]) -> Finding | None:
         differing = ev.differences(self._got, self._expected)
@@ -112,7 +119,7 @@ class Comparison:
         """Whether a few differences are evidence. With a generator at work they may be chance."""
         return not self._moved or bool(self._real.shared_offsets)
 
-    def _values(self, samples: list[Prints], field: str) -> set[int | None]:
+    def _values(self, samples: list[Fingerprints], field: str) -> set[int | None]:
         return {ev.digest(sample, field) for sample in samples}
 
     def _are_other_records(self, field: str, places: list[int]) -> bool:

@@ -10,7 +10,7 @@ from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 
 
-def diagnose(real: Trace, lab: ev.Lab, caveats: list[str]) -> Iterator[Finding]:
+def diagnose(real: Trace, extra_runs: ev.ExtraRuns, caveats: list[str]) -> Iterator[Finding]:
     """Likeliest cause first. Each costs runs, so take only as many as are needed."""
     opaque = {
         field: each.shown
@@ -21,7 +21,7 @@ def diagnose(real: Trace, lab: ev.Lab, caveats: list[str]) -> Iterator[Finding]:
     caveats += [f"{field} ({kind}) cannot be compared" for field, kind in list(opaque.items())[:3]]
     check = streams.check if real.loader.stream else indexed.check
     try:
-        for found in filter(None, check(real, lab, caveats)):
+        for found in filter(None, check(real, extra_runs, caveats)):
             found.without_workers, found.surfaced_as = False, "no error"
             found.basis = "compared"
             yield found

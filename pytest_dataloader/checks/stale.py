@@ -21,7 +21,7 @@ _READERS = {
 }
 
 
-def check(real: Trace, reference: Trace, lab: ev.Lab) -> Finding | None:
+def check(real: Trace, reference: Trace, extra_runs: ev.ExtraRuns) -> Finding | None:
     """`reference` ran with no workers. It is run again with the changes undone."""
     changed = next((each for each in real.attributes if each.place.worker < 0), None)
     kept = [each.digests for each in real.attributes if each.place.worker >= 0]
@@ -36,7 +36,7 @@ def check(real: Trace, reference: Trace, lab: ev.Lab) -> Finding | None:
     if not paths:
         return None
     undone = replace(plan.experiment, revert=True)
-    reverted = lab.run(plan.passes, plan.record, undone, batches=plan.settings.batches)
+    reverted = extra_runs.run(plan.passes, plan.record, undone, batches=plan.settings.batches)
     before, after = (
         [ev.with_batches(ev.fetches(run, epoch)) for run in (reference, reverted)]
         for epoch in (0, 1)

@@ -67,7 +67,7 @@ def _checked(args: Namespace) -> Settings:
 def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> list[data.Json]:
     from pytest_dataloader.repro.make import reproduce
     from pytest_dataloader.runner.cell import examine
-    from pytest_dataloader.runner.supervisor import Host
+    from pytest_dataloader.runner.supervisor import Caller
 
     runs = []
     for cell in cells_of(settings):
@@ -75,10 +75,12 @@ def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> l
             print(f"skipped {cell.id}: {why}", file=sys.stderr)
             continue
         with status_line(_STDERR, cell.id) as progress:
-            examined = examine(job, cell, settings, Host(progress=progress, usual_trainer="fresh"))
+            examined = examine(
+                job, cell, settings, Caller(progress=progress, usual_trainer="fresh")
+            )
             if repro:
-                host = Host(progress=progress, relay_output=False)
-                reproduce(examined, name, repro.absolute(), Path.cwd(), host)
+                caller = Caller(progress=progress, relay_output=False)
+                reproduce(examined, name, repro.absolute(), Path.cwd(), caller)
         examined.result.nodeid = f"{name}[{cell.id}]"
         runs.append(data.run_of(examined.result, name))
     return runs
@@ -105,12 +107,12 @@ def size(args: Namespace) -> int:
 
     settings = settings_of(args)
     job = _script_job(args.target, args.args) if args.script else job_for(args.target)
-    from pytest_dataloader.runner.supervisor import Host
+    from pytest_dataloader.runner.supervisor import Caller
     from pytest_dataloader.sizing.measure import size_all
 
     try:
         with _users_output_to_stderr(), status_line(_STDERR, "sizing") as progress:
-            sizing = size_all(job, settings, Host(progress=progress, usual_trainer="fresh"))
+            sizing = size_all(job, settings, Caller(progress=progress, usual_trainer="fresh"))
     except LoaderFailure as failure:
         document = data.document([data.run_of(failure.result, args.target)])
         print(data.dumps(document) if args.json else failure)

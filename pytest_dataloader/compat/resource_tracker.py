@@ -1,7 +1,7 @@
 """Keeps a ledger of the named semaphores and memory blocks that a run makes.
 
 multiprocessing's resource tracker removes those when the last process that shares it has ended.
-A run may end with every process killed, so the warden plays the ledger back in its place.
+A run may end with every process killed, so the reaper plays the ledger back in its place.
 
 A trainer's own tracker would act only after the trainer's end, so there the ledger stands in for
 it, and no process need be started. A forked worker whose trainer has no tracker starts a real one,
@@ -69,7 +69,7 @@ def stand_in(folder: str, caveat: Callable[[str], None]) -> None:
 
 
 def play_back(folder: str, before: set[str]) -> None:
-    """Runs in the warden, when the run's processes are gone."""
+    """Runs in the reaper, when the run's processes are gone."""
     paths = [os.path.join(folder, name) for name in (_STANDING_IN, _COPIED)]
     ledgers = [path for path in paths if os.path.exists(path) and os.path.getsize(path)]
     # A worker that attaches to a block registers it too, but that block is the test's.

@@ -109,7 +109,7 @@ CHANGES = (
     ),
     Change(
         "tap",
-        "objects.fingerprints:prints_of",
+        "objects.fingerprints:fingerprints_of",
         "Fingerprints show silent faults. They read a sample's state, and call none of its "
         "methods.",
         "samples_that_can_be_read_once",
@@ -117,21 +117,21 @@ CHANGES = (
     ),
     Change(
         "tap",
-        "child.trainer.cell_loader:Variant",
+        "child.trainer.cell_loader:CellLoader",
         "The loader is described, and its `worker_init_fn` reports errors whole. Only torch's "
         "own samplers are asked for their length.",
         "sampler_that_its_length_uses_up",
     ),
     Change(
         "tap",
-        "child.trainer.crew:Crew",
+        "child.trainer.worker_context:WorkerContext",
         "The loader's context counts workers and messages, and starts each worker by the method"
         " that torch would use.",
         "names_spawn_despite_its_lambda",
     ),
     Change(
         "tap",
-        "child.taps.probe:Probe",
+        "child.taps.reporter:Reporter",
         "A crash, an `os._exit` or a hang leaves its stack. Real-time signals ask for it, so "
         "that the user's handlers stay.",
         "own_user_signal_handler",
@@ -278,7 +278,7 @@ CHANGES = (
     ),
     Change(
         "experiment",
-        "runner.extra_runs:Lab",
+        "runner.extra_runs:ExtraRuns",
         "Runs with no workers, replayed indices and moved generators explain a fault or show a "
         "silent one.",
         "test_extra_runs_are_bounded_and_can_be_turned_off",

@@ -28,7 +28,7 @@ from pytest_dataloader.objects.structure import (
     leaves,
     length_of,
 )
-from pytest_dataloader.protocol.samples import Print, Prints
+from pytest_dataloader.protocol.samples import Fingerprint, Fingerprints
 
 #: A larger array is fingerprinted by this many of its elements, evenly spread.
 _ELEMENTS = 4096
@@ -43,7 +43,7 @@ def _crc(*parts: object) -> int:
     return zlib.crc32(data) << 32 | zlib.crc32(data[::-1])
 
 
-def _of_numbers(shape: tuple[int, ...], dtype: object, values: list[Any]) -> Print:
+def _of_numbers(shape: tuple[int, ...], dtype: object, values: list[Any]) -> Fingerprint:
     real = [value for value in values if is_a(value, (int, float)) and abs(value) < 1e300]
     level = math.fsum(real) / len(real) if real else None
     head = ", ".join(f"{v:.6g}" if is_a(v, float) else safe_repr(v, 24) for v in values[:4])
@@ -53,8 +53,8 @@ def _of_numbers(shape: tuple[int, ...], dtype: object, values: list[Any]) -> Pri
         shape, dtype, hash(tuple(values)) if plain and min(real, default=0) >= 0 else values
     )
     if math.prod(shape) == 1:
-        return Print(digest, "number", head, level)
-    return Print(digest, "array", f"[{head}{', ...' if len(values) > 4 else ''}]", level)
+        return Fingerprint(digest, "number", head, level)
+    return Fingerprint(digest, "array", f"[{head}{', ...' if len(values) > 4 else ''}]", level)
 
 
 def _stride(size: int) -> int:
@@ -62,19 +62,19 @@ def _stride(size: int) -> int:
     return 1 if size <= _ELEMENTS else size // _ELEMENTS | 1
 
 
-def fingerprint(value: Any) -> Print:
+def fingerprint(value: Any) -> Fingerprint:
     """Equal for equal data in any process. Never changes the value."""
     try:
         with torch_internals.unobserved():
             return _fingerprint(value)
     except Exception:
-        return Print(0, "opaque", type(value).__name__)
+        return Fingerprint(0, "opaque", type(value).__name__)
 
 
-def _fingerprint(value: Any) -> Print:
+def _fingerprint(value: Any) -> Fingerprint:
     if is_tensor(value):
         if torch_internals.has_own_operators(value):
-            return Print(0, "opaque", type(value).__name__)
+            return Fingerprint(0, "opaque", type(value).__name__)
         # Each kind of operation costs a new process page faults, so none is done without need.
         is_plain = type(value) is torch.Tensor and not value.requires_grad
         tensor = value if is_plain else torch.Tensor.as_subclass(value, torch.Tensor).detach()
@@ -100,29 +100,31 @@ def _fingerprint(value: Any) -> Print:
     if _is_image(value):
         # Decoding here would hide, or move, an error that belongs to the user's run.
         pixels = getattr(value, "filename", "") if getattr(value, "tile", None) else value.tobytes()
-        return Print(_crc(value.size, value.mode, pixels), "array", f"image {value.size}")
+        return Fingerprint(_crc(value.size, value.mode, pixels), "array", f"image {value.size}")
     if is_a(value, (bytes, bytearray)):
-        return Print(_crc(bytes(value[:: _stride(len(value))])), "text", safe_repr(value[:40], 40))
+        return Fingerprint(
+            _crc(bytes(value[:: _stride(len(value))])), "text", safe_repr(value[:40], 40)
+        )
     if type(value) in (set, frozenset):
         value = sorted(fingerprint(item).digest for item in itertools.islice(value, _ELEMENTS))
     elif not is_a(value, ATOMS) and type(value).__module__.partition(".")[0] not in _PRINTABLE:
-        return Print(0, "opaque", type(value).__name__)
-    return Print(_crc(value), "text", safe_repr(value, 40))
+        return Fingerprint(0, "opaque", type(value).__name__)
+    return Fingerprint(_crc(value), "text", safe_repr(value, 40))
 
 
 #: Modules whose objects print as their value.
 _PRINTABLE = {"pathlib", "datetime", "decimal", "fractions", "uuid"}
 
 
-def prints_of(sample: Any, root: str = "sample") -> Prints:
+def fingerprints_of(sample: Any, root: str = "sample") -> Fingerprints:
     return {path: fingerprint(value) for path, value in leaves(sample, root, _FIELDS)}
 
 
-def rows_of(sample: Any) -> list[Prints]:
+def rows_of(sample: Any) -> list[Fingerprints]:
     """The rows of a sample whose fields all have one leading length, as a batch's do."""
     if type(sample) is list and sample and len({type(item) for item in sample}) == 1:
         if not (is_tensor(sample[0]) or is_array(sample[0]) or is_a(sample[0], list)):
-            return [prints_of(item, "row") for item in sample[:_ROWS]]
+            return [fingerprints_of(item, "row") for item in sample[:_ROWS]]
     columns = dict(_columns(sample, "row"))
     try:
         (length,) = {len(column) for column in columns.values()}

@@ -19,8 +19,8 @@ from pytest_dataloader.compat import loader_hooks
 from pytest_dataloader.model.cell import cells_of, why_unavailable
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import builders, sources
-from pytest_dataloader.plugin.bench import Bench
 from pytest_dataloader.plugin.collection import outside_timeout
+from pytest_dataloader.plugin.item_runner import ItemRunner
 from pytest_dataloader.protocol.job import Job
 
 
@@ -65,10 +65,10 @@ class Audit:
         where = text.place(built) if built else "an unknown line"
         name = f"{item.nodeid} ({where})"
         try:
-            bench = Bench(item)
-            for cell in cells_of(bench.settings):
+            item_runner = ItemRunner(item)
+            for cell in cells_of(item_runner.settings):
                 if not why_unavailable(cell):
-                    result = bench.run(Job(loader), cell, name, quiet=True)
-                    bench.record(result, name).update(built_at=where, audit_key=kind)
+                    result = item_runner.run(Job(loader), cell, name, quiet=True)
+                    item_runner.record(result, name).update(built_at=where, audit_key=kind)
         except UsageError as error:
             item.warn(pytest.PytestWarning(f"the loader at {where} was not audited: {error}"))

@@ -14,8 +14,8 @@ from pytest_dataloader.model.cell import Cell, cells_of
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.result import LoaderFailure, Result
 from pytest_dataloader.model.sizing import Sizing
-from pytest_dataloader.plugin.bench import Bench
 from pytest_dataloader.plugin.expect import Expectation, Finds, Raises
+from pytest_dataloader.plugin.item_runner import ItemRunner
 from pytest_dataloader.protocol.job import Job, Script
 
 _DEBUGGABLE = ("dataset-error", "collate-error", "sampler-error", "source-error")
@@ -26,10 +26,10 @@ class LoaderFixture:
 
     def __init__(self, item: pytest.Item, cell: Cell | None) -> None:
         __tracebackhide__ = True
-        self._item, self._bench = item, Bench(item)
+        self._item, self._item_runner = item, ItemRunner(item)
         if cell is None:
             raise UsageError("dl must be an argument of the test or of a fixture: def test_x(dl)")
-        if cell not in cells_of(self._bench.settings):
+        if cell not in cells_of(self._item_runner.settings):
             raise UsageError(
                 "start, workers, prefetch and persistent choose the cells, so put them in a "
                 "marker on the test, not on one of its parameters"
@@ -73,9 +73,9 @@ class LoaderFixture:
         __tracebackhide__ = True
         from pytest_dataloader.sizing.measure import size_cell
 
-        with self._bench.host("sizing") as host:
-            job = self._bench.complete(Job(source, loader_args))
-            sizing = size_cell(job, self.cell, self._bench.settings, host)
+        with self._item_runner.caller("sizing") as caller:
+            job = self._item_runner.complete(Job(source, loader_args))
+            sizing = size_cell(job, self.cell, self._item_runner.settings, caller)
         self._item.add_report_section("call", "dataloader size", sizing.text)
         return sizing
 
@@ -112,8 +112,8 @@ class LoaderFixture:
 
     def _run(self, job: Job) -> Result:
         __tracebackhide__ = True
-        result = self._bench.run(job, self.cell, self._named(""))
-        has_main = any(cell.id == "main" for cell in cells_of(self._bench.settings))
+        result = self._item_runner.run(job, self.cell, self._named(""))
+        has_main = any(cell.id == "main" for cell in cells_of(self._item_runner.settings))
         for found in result.findings:
             if (
                 found.without_workers
@@ -124,7 +124,7 @@ class LoaderFixture:
                 file = os.path.relpath(self._item.path, self._item.config.invocation_params.dir)
                 nodeid = shlex.quote(f"{file}::{self._named('main').partition('::')[2]}")
                 found.text += f"\nDebug it in this process: pytest {nodeid} --pdb"
-        run = self._bench.record(result, self._named(""))
+        run = self._item_runner.record(result, self._named(""))
         for expectation in self._expecting:
             expectation._seen.append((result, run))
         return result
@@ -144,5 +144,7 @@ class LoaderFixture:
         ):
             from pytest_dataloader.runner.debug import traceback_here
 
-            raise LoaderFailure(result).with_traceback(traceback_here(job, self._bench.settings))
+            raise LoaderFailure(result).with_traceback(
+                traceback_here(job, self._item_runner.settings)
+            )
         raise LoaderFailure(result)

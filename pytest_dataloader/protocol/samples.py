@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pytest_dataloader.model.places import Place
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
     """The fingerprint of one field of a sample."""
 
     digest: int
@@ -18,7 +18,7 @@ class Print(NamedTuple):
     level: float | None = None
 
 
-Prints = dict[str, Print]
+Fingerprints = dict[str, Fingerprint]
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Samples:
     place: Place
     request: Any
     indices: tuple[Any, ...]
-    samples: tuple[Prints, ...]
+    samples: tuple[Fingerprints, ...]
     #: The rows of samples that look like ready-made batches.
-    rows: tuple[Prints, ...] = ()
-    batch: Prints | None = None
+    rows: tuple[Fingerprints, ...] = ()
+    batch: Fingerprints | None = None
     #: The stream has no more, and all of it was recorded.
     ended: bool = False
 
@@ -41,7 +41,7 @@ class GeneratorHome(NamedTuple):
 
     #: The path of the object to seed: the generator, or the library's pipeline that holds it.
     owner: str
-    kind: str  # a name that `diagnose.seeding` knows
+    kind: str  # a name that `checks.seeding` knows
     #: The module whose global it is reached through.
     module: str | None = None
     #: The user's iterable dataset that draws from it, and that one's path if it holds it.

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 from pytest_dataloader.model.places import Place
 from pytest_dataloader.objects import import_effects
-from pytest_dataloader.protocol import setup
 from pytest_dataloader.protocol.channel import TRAINER
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.setup import ProcessSetup, TrainerSetup
 
 
 @dataclass(frozen=True)
-class Ticket:
+class ProcessSetup:
     """All that a process needs to join a run."""
 
     folder: str
@@ -36,13 +36,13 @@ OWN_HASH_SEED = "DATALOADER_OWN_HASH_SEED"
 
 
 @dataclass(frozen=True)
-class Brief:
+class TrainerSetup:
     """What the trainer is told besides the job."""
 
-    ticket: setup.Ticket
+    setup: ProcessSetup
     container: Container
     #: The socket to the warm template.
-    door: int | None = None
+    template_socket: int | None = None
     #: For a fork: the user's modules whose import changed the process.
     effects: dict[str, import_effects.Effects] = field(default_factory=dict)
     #: For a fork: whether it may run parallel operations, since it has no OpenMP pool.

@@ -10,7 +10,7 @@ RUN_IS_OVER = b"x"
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerRequest:
     """What a worker would have got from its parent through exec."""
 
     code: str

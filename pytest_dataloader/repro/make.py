@@ -24,7 +24,7 @@ from pytest_dataloader.repro.checks import lacked_gpu
 from pytest_dataloader.repro.reduce import Reducer, identity
 from pytest_dataloader.repro.verify import run_alone
 from pytest_dataloader.runner.cell import Examined
-from pytest_dataloader.runner.supervisor import Host
+from pytest_dataloader.runner.supervisor import Caller
 
 #: Each one costs a new interpreter or two.
 _MOST_CANDIDATES = 8
@@ -44,17 +44,17 @@ class _Made:
     start: str
 
 
-def reproduce(examined: Examined, test: str, folder: Path, base: Path, host: Host) -> None:
+def reproduce(examined: Examined, test: str, folder: Path, base: Path, caller: Caller) -> None:
     """Sets each finding's `reproducer`. Paths are given from `base`."""
     for found in examined.result.findings:
         digest = hashlib.sha256(repr((test, identity(found))).encode(errors="replace")).hexdigest()
         words = re.sub(r"[^a-z0-9]+", "_", test.split("::")[-1].lower()).removeprefix("test_")
         name = f"repro_{words[:40].strip('_')}_{found.code.replace('-', '_')}_{digest[:8]}"
         try:
-            made = _shared(examined, found, folder / name, host)
+            made = _shared(examined, found, folder / name, caller)
             if not made:
                 name += f"_{examined.result.cell.start}"
-                made = _shared(examined, found, folder / name, host, own=True)
+                made = _shared(examined, found, folder / name, caller, own=True)
         except OSError as error:
             text.add(found, f"No reproducer was written: {error}")
             continue
@@ -78,7 +78,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _shared(
-    examined: Examined, found: Finding, stem: Path, host: Host, *, own: bool = False
+    examined: Examined, found: Finding, stem: Path, caller: Caller, *, own: bool = False
 ) -> _Made | None:
     """None if another cell made this fault's script, and it does not hold for this cell."""
     report, file = stem.with_suffix(".md"), stem.with_suffix(".py")
@@ -86,7 +86,7 @@ def _shared(
         # Every xdist worker has started before any test runs.
         is_of_this_run = report.stat().st_mtime > psutil.Process().create_time() + 1
         if not (record := is_of_this_run and _RECORD.search(report.read_text(encoding="utf-8"))):
-            return _make(examined, found, stem, host)
+            return _make(examined, found, stem, caller)
     made, cell = _Made(**json.loads(record[1])), examined.result.cell
     if (
         own
@@ -100,16 +100,18 @@ def _shared(
     if made.workers or found._reached or not found._error:
         folders = [os.path.abspath(each) for each in made.folders]
         outcome = run_alone(
-            file.read_text(encoding="utf-8"), folders, *flags, progress=host.progress
+            file.read_text(encoding="utf-8"), folders, *flags, progress=caller.progress
         )
         if outcome.objection(made.signs):
             return None
     return made
 
 
-def _objection(candidate: Candidate, found: Finding, host: Host) -> tuple[str | None, str | None]:
+def _objection(
+    candidate: Candidate, found: Finding, caller: Caller
+) -> tuple[str | None, str | None]:
     """Why the script is not verified, and what is to be said if it is."""
-    outcome = run_alone(candidate.source, candidate.folders, progress=host.progress)
+    outcome = run_alone(candidate.source, candidate.folders, progress=caller.progress)
     if objection := outcome.objection(candidate.signs):
         return objection, None
     if found.code == "cuda-in-worker":
@@ -118,19 +120,19 @@ def _objection(candidate: Candidate, found: Finding, host: Host) -> tuple[str | 
         ) else None
     if found.without_workers is False and candidate.kind != "synthetic":
         alone = run_alone(
-            candidate.source, candidate.folders, "--workers", "0", progress=host.progress
+            candidate.source, candidate.folders, "--workers", "0", progress=caller.progress
         )
         if alone.status != 0:
             return f"it fails with no workers too: {alone.last_line}", None
     return None, None
 
 
-def _make(examined: Examined, found: Finding, stem: Path, host: Host) -> _Made:
-    reducer = Reducer(examined, found, host)
+def _make(examined: Examined, found: Finding, stem: Path, caller: Caller) -> _Made:
+    reducer = Reducer(examined, found, caller)
     writer = Writer(found, examined.trace, reducer)
     chosen, verified, note = None, False, None
     for candidate in itertools.islice(writer.candidates(), _MOST_CANDIDATES):
-        objection, remark = _objection(candidate, found, host)
+        objection, remark = _objection(candidate, found, caller)
         if not chosen or not objection:
             chosen, verified, note = candidate, not objection, objection or remark
         if verified:

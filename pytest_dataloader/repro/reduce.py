@@ -18,7 +18,7 @@ from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan, Request
 from pytest_dataloader.repro.shrink import minimal
 from pytest_dataloader.runner.cell import Examined, examine
-from pytest_dataloader.runner.supervisor import Host, supervise
+from pytest_dataloader.runner.supervisor import Caller, supervise
 
 #: Runs that must all fail for a fault to count as steady; and runs that measure a flaky one.
 _STEADY, _FLAKY = 3, 10
@@ -43,8 +43,8 @@ def identity(found: Finding) -> tuple[object, ...]:
 
 
 class Reducer:
-    def __init__(self, examined: Examined, found: Finding, host: Host) -> None:
-        trace, self._found, self._host = examined.trace, found, host
+    def __init__(self, examined: Examined, found: Finding, caller: Caller) -> None:
+        trace, self._found, self._caller = examined.trace, found, caller
         self._trace, info, settings = trace, trace.loader, trace.plan.settings
         self.job = replace(examined.job, keep=0)
         if isinstance(self.job.source, Script) or info.label:
@@ -84,10 +84,10 @@ class Reducer:
     def visit(self, job: Job) -> Trace:
         return supervise(job, Plan(MAIN, replace(self._settings, open_files=None)), self._quiet())
 
-    def _quiet(self) -> Host:
-        show = self._host.progress
+    def _quiet(self) -> Caller:
+        show = self._caller.progress
         state = f"reducing, trial {len(self._known)}"
-        return Host(
+        return Caller(
             None,
             (lambda _: show(state)) if show else None,
             relay_output=False,

@@ -22,7 +22,7 @@ from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.runner import gpu, threads
 from pytest_dataloader.runner.launchers.fresh import CannotStart
-from pytest_dataloader.runner.supervisor import Host, supervise
+from pytest_dataloader.runner.supervisor import Caller, supervise
 
 #: Time that a new interpreter needs to import torch on a busy machine.
 _FRESH_START = 10.0
@@ -35,17 +35,17 @@ _SPOILT_BY_FORK = (
 Outcome = tuple[Trace, Finding | None]
 
 
-def attempt(job: Job, plan: Plan, host: Host) -> Outcome:
-    trace = _first_run(job, plan, host)
+def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
+    trace = _first_run(job, plan, caller)
     found = _diagnose(trace)
-    host = replace(host, relay_output=False)
-    if found and found.code == "worker-crash" and _room_cures_bus_error(job, trace, host):
+    caller = replace(caller, relay_output=False)
+    if found and found.code == "worker-crash" and _room_cures_bus_error(job, trace, caller):
         trace.cured_by_room = True
         found = _diagnose(trace)
     if not found:
         return trace, None
     if found.code == "shm-exhausted":
-        trace.with_room = _with_room(job, trace, host)
+        trace.with_room = _with_room(job, trace, caller)
         return trace, _diagnose(trace)
     if found.code == "source-error" and isinstance(job.source, Script) and trace.cut_short:
         trace.caveats.append(
@@ -53,7 +53,7 @@ def attempt(job: Job, plan: Plan, host: Host) -> Outcome:
             "the cause; batches=all settles that"
         )
         return trace, None
-    return (trace, found) if trace.plan.fresh else _clear_the_fork(job, trace, found, host)
+    return (trace, found) if trace.plan.fresh else _clear_the_fork(job, trace, found, caller)
 
 
 def short_stall(trace: Trace) -> float:
@@ -62,34 +62,34 @@ def short_stall(trace: Trace) -> float:
     return min(trace.plan.settings.stall, max(_SHORT_STALL, 2 * took))
 
 
-def has_time_for_fresh(host: Host) -> bool:
-    return not host.deadline or time.monotonic() + _FRESH_START < host.deadline
+def has_time_for_fresh(caller: Caller) -> bool:
+    return not caller.deadline or time.monotonic() + _FRESH_START < caller.deadline
 
 
-def run_fresh(job: Job, plan: Plan, host: Host) -> Trace:
+def run_fresh(job: Job, plan: Plan, caller: Caller) -> Trace:
     """Raises `CannotStart` if the job never reached the new interpreter."""
-    trace = supervise(job, replace(plan, fresh=True), host)
+    trace = supervise(job, replace(plan, fresh=True), caller)
     halted = [state for state in [*trace.crashed, *trace.stuck] if state.worker < 0]
     if trace.not_begun or any(state.phase == Phase.BOOT for state in halted):
         raise CannotStart(trace.not_begun or "a new interpreter died or hung while loading it")
     return trace
 
 
-def _first_run(job: Job, plan: Plan, host: Host) -> Trace:
+def _first_run(job: Job, plan: Plan, caller: Caller) -> Trace:
     asked = plan.settings.trainer
-    kind = host.usual_trainer if asked == "auto" else asked
+    kind = caller.usual_trainer if asked == "auto" else asked
     spoilt = gpu.why_a_fork_fails() if kind == "fork" else None
     if spoilt and asked == "fork":
         raise UsageError(f"trainer=fork cannot work here, since {spoilt}: use trainer=auto")
     if kind == "fork" and not spoilt:
-        return supervise(job, plan, host)
+        return supervise(job, plan, caller)
     try:
-        return run_fresh(job, plan, host)
+        return run_fresh(job, plan, caller)
     except CannotStart as error:
         obstacle = f"{error}; pass a function that builds the loader"
     if not spoilt:
         raise UsageError(f"trainer=fresh cannot take this source: {obstacle}")
-    trace = supervise(job, plan, host)
+    trace = supervise(job, plan, caller)
     why = f"{spoilt}, and a fresh trainer cannot take this source: {obstacle}"
     failures = trace.failures or ([trace.surfaced] if trace.surfaced else [])
     if any(each.place.worker < 0 and text.says(each.error, _SPOILT_BY_FORK) for each in failures):
@@ -108,7 +108,7 @@ def _is_same(found: Finding, other: Finding | None) -> bool:
     return other is not None and other.code == found.code
 
 
-def _clear_the_fork(job: Job, trace: Trace, found: Finding, host: Host) -> Outcome:
+def _clear_the_fork(job: Job, trace: Trace, found: Finding, caller: Caller) -> Outcome:
     """A fork has none of the test process's threads, and so may fail where training would not."""
     if found.worker is not None:
         if found.code == "hang" and trace.start == "fork":
@@ -123,9 +123,9 @@ def _clear_the_fork(job: Job, trace: Trace, found: Finding, host: Host) -> Outco
     if not (found.code == "hang" or crashed or (lost and found._error)):
         return trace, found
     plan = replace(trace.plan, settings=replace(trace.plan.settings, stall=short_stall(trace)))
-    if plan.settings.trainer == "auto" and has_time_for_fresh(host):
+    if plan.settings.trainer == "auto" and has_time_for_fresh(caller):
         try:
-            return _compare_with_fresh(job, (trace, found), plan, host)
+            return _compare_with_fresh(job, (trace, found), plan, caller)
         except CannotStart:
             pass
     if lost and found.code == "hang":
@@ -143,16 +143,16 @@ def _clear_the_fork(job: Job, trace: Trace, found: Finding, host: Host) -> Outco
     return trace, found
 
 
-def _compare_with_fresh(job: Job, first: Outcome, short: Plan, host: Host) -> Outcome:
+def _compare_with_fresh(job: Job, first: Outcome, short: Plan, caller: Caller) -> Outcome:
     """The fork is the cause only if the fault leaves with it, and comes back with it."""
     trace, found = first
     assert found
     # The whole stall, since a run that gets further may meet slower samples.
-    fresh = run_fresh(job, trace.plan, host)
+    fresh = run_fresh(job, trace.plan, caller)
     other = _diagnose(fresh)
     if _is_same(found, other):
         return first
-    if _is_same(found, _diagnose(supervise(job, short, host))):
+    if _is_same(found, _diagnose(supervise(job, short, caller))):
         fresh.caveats.append(
             f"a fork of the test process gave {found.code} twice and a fresh trainer did not, so "
             "this is the fresh trainer's result"
@@ -167,24 +167,24 @@ def _compare_with_fresh(job: Job, first: Outcome, short: Plan, host: Host) -> Ou
     return first
 
 
-def _room_cures_bus_error(job: Job, trace: Trace, host: Host) -> bool:
+def _room_cures_bus_error(job: Job, trace: Trace, caller: Caller) -> bool:
     """Without the allocation hooks, a worker's death frees its pages before they can be counted."""
     plan = trace.plan
     if torch_internals.can_watch_sharing() or not plan.shm_limit or not trace.bus_errors:
         return False
     unlimited = replace(plan, settings=replace(plan.settings, shm=None))
-    return not supervise(job, unlimited, host).bus_errors
+    return not supervise(job, unlimited, caller).bus_errors
 
 
-def _with_room(job: Job, trace: Trace, host: Host) -> Trace | None:
+def _with_room(job: Job, trace: Trace, caller: Caller) -> Trace | None:
     """An overflow ends a run before its largest batch, or its validation, has been seen."""
     plan = trace.plan
     room = psutil.virtual_memory().available // 2
     # Only a limit that can be lifted is worth the run, and only if the machine can spare it.
     if trace.finished or not plan.shm_limit or 2 * plan.shm_limit > room:
         return None
-    if not (host.sizes_overflows and has_time_for_fresh(host)):
+    if not (caller.sizes_overflows and has_time_for_fresh(caller)):
         return None
     settings = replace(plan.settings, shm=room, ranks=1, memory=None, worker_memory=None)
-    roomy = supervise(job, replace(plan, settings=settings, record=None), host)
+    roomy = supervise(job, replace(plan, settings=settings, record=None), caller)
     return roomy if roomy.delivered and roomy.delivered >= trace.delivered else None

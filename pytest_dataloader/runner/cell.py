@@ -33,8 +33,8 @@ from pytest_dataloader.protocol.samples import Attributes, Generators, Samples
 from pytest_dataloader.runner import callbacks
 from pytest_dataloader.runner.attempt import attempt
 from pytest_dataloader.runner.confirm import confirm
-from pytest_dataloader.runner.extra_runs import Lab
-from pytest_dataloader.runner.supervisor import Host
+from pytest_dataloader.runner.extra_runs import ExtraRuns
+from pytest_dataloader.runner.supervisor import Caller
 from pytest_dataloader.system import shm
 
 #: Samples that each worker fingerprints in an epoch. They bound the extra runs.
@@ -69,17 +69,17 @@ def backend_for(settings: Settings) -> str:
     return backend
 
 
-def measure(job: Job, plan: Plan, host: Host) -> Trace:
+def measure(job: Job, plan: Plan, caller: Caller) -> Trace:
     """A run that is meant to end well. Raises `LoaderFailure` if it does not."""
     __tracebackhide__ = True
-    trace, found = attempt(job, plan, host)
+    trace, found = attempt(job, plan, caller)
     if found:
         result = _result(trace, [], [], trace.seconds)
         raise LoaderFailure(replace(result, findings=[found]))
     return trace
 
 
-def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
+def examine(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Examined:
     __tracebackhide__ = True
     began = time.monotonic()
     sources.check_job(job)
@@ -89,7 +89,7 @@ def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
     backend = backend_for(settings)
     record = _RECORD if compares and torch_internals.can_watch_fetches() else None
     trace, found = attempt(
-        job, Plan(cell, settings, backend, record=record, measure_memory=True), host
+        job, Plan(cell, settings, backend, record=record, measure_memory=True), caller
     )
     for failure in trace.failures:
         if failure.phase == Phase.CALLBACK and not found:
@@ -98,13 +98,13 @@ def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
         found = endings.no_loader(trace)
     caveats = [*trace.caveats, *torch_internals.missing(), *_weaknesses(trace)]
     # The referee goes before the extra runs, which may warm a cache.
-    ruling = confirm(job, trace, found, host) if settings.confirm else None
+    ruling = confirm(job, trace, found, caller) if settings.confirm else None
     if found:
-        findings = [_looked_into(found, job, trace, host)]
+        findings = [_looked_into(found, job, trace, caller)]
         if found.code in settings.ignore and not trace.finished:
             caveats.append(f"the run stopped at an ignored {found.code}")
     else:
-        findings = list(_silent(job, trace, host, caveats)) if record else []
+        findings = list(_silent(job, trace, caller, caveats)) if record else []
     if ruling:
         findings += [ruling.finding] if ruling.finding else []
         caveats += ruling.caveats
@@ -113,21 +113,21 @@ def examine(job: Job, cell: Cell, settings: Settings, host: Host) -> Examined:
     return Examined(job, trace, result)
 
 
-def _looked_into(found: Finding, job: Job, trace: Trace, host: Host) -> Finding:
-    lab = Lab(job, trace, host)
-    if found.code in ("worker-crash", "hang") and (narrowed := lab.narrow(trace)):
+def _looked_into(found: Finding, job: Job, trace: Trace, caller: Caller) -> Finding:
+    extra_runs = ExtraRuns(job, trace, caller)
+    if found.code in ("worker-crash", "hang") and (narrowed := extra_runs.narrow(trace)):
         found = loud.diagnose(narrowed) or found
     if trace.loaders and not trace.loader.workers:
         found.without_workers = True
     elif found.without_workers is None and trace.loaders and found.code in _MAY_NEED_WORKERS:
-        found.without_workers = lab.occurs_without_workers(found)
+        found.without_workers = extra_runs.occurs_without_workers(found)
     elif found.code == "worker-init-error":
         found.without_workers = False
     errors.say_scope(found, trace)
     return found
 
 
-def _silent(job: Job, trace: Trace, host: Host, caveats: list[str]) -> Iterator[Finding]:
+def _silent(job: Job, trace: Trace, caller: Caller, caveats: list[str]) -> Iterator[Finding]:
     ignore = trace.plan.settings.ignore
     loaders = [info for info in trace.loaders.values() if info.workers]
     if loaders[_COMPARED_LOADERS:]:
@@ -136,7 +136,7 @@ def _silent(job: Job, trace: Trace, host: Host, caveats: list[str]) -> Iterator[
     for info in loaders[:_COMPARED_LOADERS]:
         # What a script does between epochs cannot be replayed.
         one = _part_of(trace, info.number, epochs=1 if in_script else 2)
-        for found in silent.diagnose(one, Lab(job, one, host), caveats):
+        for found in silent.diagnose(one, ExtraRuns(job, one, caller), caveats):
             # A later loader's data may depend on the training before it, which is not replayed.
             if in_script and info.number and found.code == "data-mismatch":
                 continue

@@ -16,7 +16,7 @@ from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.runner.attempt import has_time_for_fresh, run_fresh, short_stall
 from pytest_dataloader.runner.launchers.fresh import CannotStart
-from pytest_dataloader.runner.supervisor import Host
+from pytest_dataloader.runner.supervisor import Caller
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,16 @@ def _unable(why: str) -> Ruling:
     return Ruling("unable", [f"the referee could not confirm this: {why}"])
 
 
-def confirm(job: Job, trace: Trace, found: Finding | None, host: Host) -> Ruling:
+def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ruling:
     """`found` is what the cell's own run showed, before any comparison of samples."""
     if trace.cuda_was_simulated or trace.plan.settings.cuda == "simulate":
         return _unable("it would need a real GPU")
     if found and found.basis == "predicted":
         return _unable(f"{found.code} is a prediction, which a plain run here cannot show")
-    if not has_time_for_fresh(host):
+    if not has_time_for_fresh(caller):
         return _unable("the test's timeout was near")
     try:
-        run = run_fresh(job, _plan_for(trace, found), replace(host, relay_output=False))
+        run = run_fresh(job, _plan_for(trace, found), replace(caller, relay_output=False))
     except CannotStart as obstacle:
         return _unable(f"the source cannot go to a new interpreter, since {obstacle}")
     if run.refusal:

@@ -15,18 +15,18 @@ from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Experiment, Pass, Plan, Record
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.runner.attempt import short_stall
-from pytest_dataloader.runner.supervisor import Host, supervise
+from pytest_dataloader.runner.supervisor import Caller, supervise
 
 _MOST_NARROWED = 64
 
 
-class Lab:
-    def __init__(self, job: Job, real: Trace, host: Host) -> None:
+class ExtraRuns:
+    def __init__(self, job: Job, real: Trace, caller: Caller) -> None:
         is_one_of_several = isinstance(job.source, Script) or real.loader.label
         focus = real.current if is_one_of_several and job.focus is None else job.focus
         self._job = replace(job, step=None, keep=0, focus=focus)
-        self._real, self._host = real, replace(host, relay_output=False)
-        self.known = host.known if len(real.loaders) == 1 else {}
+        self._real, self._caller = real, replace(caller, relay_output=False)
+        self.known = caller.known if len(real.loaders) == 1 else {}
         self.has_before_epoch = job.before_epoch is not None
         settings = real.plan.settings
         stall = short_stall(real)
@@ -35,10 +35,10 @@ class Lab:
         )
 
     def has_time(self) -> bool:
-        return not self._host.deadline or time.monotonic() < self._host.deadline
+        return not self._caller.deadline or time.monotonic() < self._caller.deadline
 
     def _supervise(self, plan: Plan) -> Trace:
-        return supervise(self._job, replace(plan, fresh=self._real.plan.fresh), self._host)
+        return supervise(self._job, replace(plan, fresh=self._real.plan.fresh), self._caller)
 
     def run(
         self,
@@ -58,7 +58,7 @@ class Lab:
             MAIN if start == "main" else cell,
             # Any other method than the real run's is asked for on purpose.
             replace(self._settings, batches=batches, start_is_given=True),
-            # The same as the real run's, so that a small /dev/shm on the host stops neither.
+            # The same as the real run's, so that a small /dev/shm on the caller stops neither.
             None if start == "main" else self._real.plan.backend,
             tuple(passes),
             record,

@@ -43,7 +43,7 @@ def _cpu_seconds_with_children(pid: int) -> float:
     return _cpu_seconds(pid) + sum(_cpu_seconds(child.pid) for child in children)
 
 
-class Watch:
+class Monitor:
     def __init__(
         self, channel: Channel, trace: Trace, container: Container, deadline: float | None
     ) -> None:

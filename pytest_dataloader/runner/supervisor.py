@@ -22,16 +22,15 @@ from pytest_dataloader.child.trainer import trainer
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import import_effects
-from pytest_dataloader.protocol import setup
 from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.samples import Prints
-from pytest_dataloader.protocol.setup import Ticket
+from pytest_dataloader.protocol.samples import Fingerprints
+from pytest_dataloader.protocol.setup import ProcessSetup, TrainerSetup
 from pytest_dataloader.runner import gpu
 from pytest_dataloader.runner.launchers import fresh, warm
-from pytest_dataloader.runner.monitor import Watch
+from pytest_dataloader.runner.monitor import Monitor
 from pytest_dataloader.runner.relay import Relay
 from pytest_dataloader.system import openmp, processes
 
@@ -41,7 +40,7 @@ _LONGEST_TEMP = 60
 
 
 @dataclass(frozen=True)
-class Host:
+class Caller:
     """What the caller of a run knows and wants."""
 
     #: The `time.monotonic()` by which a hang must be diagnosed.
@@ -53,10 +52,10 @@ class Host:
     #: Whether a run that overflows /dev/shm is repeated with room, to learn all that it needs.
     sizes_overflows: bool = True
     #: Kept from one cell of a test to the next, so that a reference run need not be repeated.
-    known: dict[str, Prints] = field(default_factory=dict)
+    known: dict[str, Fingerprints] = field(default_factory=dict)
 
 
-def supervise(job: Job, plan: Plan, host: Host) -> Trace:
+def supervise(job: Job, plan: Plan, caller: Caller) -> Trace:
     # A script with no main guard would otherwise run its checks again in each worker.
     multiprocessing.spawn._check_not_importing_main()  # type: ignore[attr-defined]
     torch_internals.import_ahead()
@@ -68,10 +67,12 @@ def supervise(job: Job, plan: Plan, host: Host) -> Trace:
         channel = stack.enter_context(contextlib.closing(Channel(folder)))
         relays = [
             stack.enter_context(contextlib.closing(Relay(folder, name)))
-            for name in (("stdout", "stderr") if host.relay_output else ())
+            for name in (("stdout", "stderr") if caller.relay_output else ())
         ]
         brief = _brief(job, plan, folder)
-        entry = fresh.entry(job, brief, host.deadline) if plan.fresh else _forked_entry(job, brief)
+        entry = (
+            fresh.entry(job, brief, caller.deadline) if plan.fresh else _forked_entry(job, brief)
+        )
         line, theirs = socket.socketpair()
         stack.enter_context(line)
         with theirs:
@@ -80,17 +81,17 @@ def supervise(job: Job, plan: Plan, host: Host) -> Trace:
                 line.close()
                 reaper.run(channel, plan, theirs, entry)
         stack.callback(_dismiss, pid, line, channel, plan)
-        watch = Watch(channel, trace, _with_relative(brief.container, pid), host.deadline)
+        watch = Monitor(channel, trace, _with_relative(brief.container, pid), caller.deadline)
         poller = select.poll()
         poller.register(line, select.POLLIN)
         while not watch.is_over():
             if any(events & select.POLLHUP for _, events in poller.poll(_POLL_MS)):
                 watch.read()
-                raise UsageError(trace.refusal or "the run's warden process was killed")
+                raise UsageError(trace.refusal or "the run's reaper process was killed")
             for relay in relays:
                 relay.pass_on()
-            if host.progress:
-                host.progress(f"batch {trace.delivered}" if trace.delivered else "starting")
+            if caller.progress:
+                caller.progress(f"batch {trace.delivered}" if trace.delivered else "starting")
         watch.conclude()
         for relay in relays:
             relay.pass_on()
@@ -105,7 +106,7 @@ def _dismiss(pid: int, line: socket.socket, channel: Channel, plan: Plan) -> Non
             pass
     processes.collect()
     processes.collect_later(pid)
-    # The warden holds nothing now, but freeing its copy of this process takes a while. That goes
+    # The reaper holds nothing now, but freeing its copy of this process takes a while. That goes
     # on beside the next run, unless it would be the only child that a run leaves to its caller.
     if not warm.has_template():
         processes.collect()
@@ -117,17 +118,17 @@ def _dismiss(pid: int, line: socket.socket, channel: Channel, plan: Plan) -> Non
         time.sleep(0.002)
 
 
-def _brief(job: Job, plan: Plan, folder: str) -> setup.Brief:
-    door = None
+def _brief(job: Job, plan: Plan, folder: str) -> TrainerSetup:
+    template_socket = None
     if plan.warm:
         template = warm.template_for(plan.settings.preload)
         template.wait()
-        door = template.door.fileno()
+        template_socket = template.template_socket.fileno()
     container = Container()
     if plan.memory_limit and not plan.fresh:
-        processes.collect()  # the last run's warden has a share of this process's pages
+        processes.collect()  # the last run's reaper has a share of this process's pages
         container = Container.around_this_process()
-    ticket = Ticket(
+    setup = ProcessSetup(
         folder,
         plan,
         gpu.has_gpu(),
@@ -136,17 +137,17 @@ def _brief(job: Job, plan: Plan, folder: str) -> setup.Brief:
         in_script=isinstance(job.source, Script),
     )
     if plan.fresh:
-        return setup.Brief(ticket, container, door)
+        return TrainerSetup(setup, container, template_socket)
     effects, openmp_is_safe = import_effects.candidates(), openmp.release_pools()
-    return setup.Brief(ticket, container, door, effects, openmp_is_safe)
+    return TrainerSetup(setup, container, template_socket, effects, openmp_is_safe)
 
 
-def _with_relative(container: Container, warden_pid: int) -> Container:
+def _with_relative(container: Container, reaper_pid: int) -> Container:
     relatives = container.relatives
-    return replace(container, relatives=(*relatives, warden_pid)) if relatives else container
+    return replace(container, relatives=(*relatives, reaper_pid)) if relatives else container
 
 
-def _forked_entry(job: Job, brief: setup.Brief) -> Callable[[], NoReturn]:
+def _forked_entry(job: Job, brief: TrainerSetup) -> Callable[[], NoReturn]:
     def enter() -> NoReturn:
         container = _with_relative(brief.container, os.getppid())
         trainer.run_forked(job, replace(brief, container=container))

@@ -18,7 +18,7 @@ from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.runner.cell import backend_for, loader_runs, measure
-from pytest_dataloader.runner.supervisor import Host
+from pytest_dataloader.runner.supervisor import Caller
 from pytest_dataloader.sizing import advice
 
 #: A limit that is never reached. Setting one turns on the slow step and the memory meter.
@@ -30,19 +30,19 @@ _ROW_BATCHES = 24
 _MEMORY_HEADROOM = 1.1
 
 
-def size_cell(job: Job, cell: Cell, settings: Settings, host: Host) -> Sizing:
+def size_cell(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Sizing:
     __tracebackhide__ = True
-    return _Sizer(job, cell, settings, host).sizing([])
+    return _Sizer(job, cell, settings, caller).sizing([])
 
 
-def size_all(job: Job, settings: Settings, host: Host) -> Sizing:
+def size_all(job: Job, settings: Settings, caller: Caller) -> Sizing:
     """For the cell that needs most. One that fails for another reason becomes a caveat."""
     __tracebackhide__ = True
     cells = [cell for cell in cells_of(settings) if not why_unavailable(cell)]
     sizers, failures = [], []
     for cell in [cell for cell in cells if cell != MAIN] or cells:
         try:
-            sizers.append(_Sizer(job, cell, settings, host))
+            sizers.append(_Sizer(job, cell, settings, caller))
         except LoaderFailure as failure:
             failures.append(failure)
     if not sizers:
@@ -57,13 +57,13 @@ def size_all(job: Job, settings: Settings, host: Host) -> Sizing:
 
 
 class _Sizer:
-    def __init__(self, job: Job, cell: Cell, settings: Settings, host: Host) -> None:
+    def __init__(self, job: Job, cell: Cell, settings: Settings, caller: Caller) -> None:
         __tracebackhide__ = True
         sources.check_job(job)
-        self._job, self._settings, self._host = (
+        self._job, self._settings, self._caller = (
             job,
             settings,
-            replace(host, relay_output=False, sizes_overflows=False),
+            replace(caller, relay_output=False, sizes_overflows=False),
         )
         self._backend = backend_for(settings)
         self._free = replace(settings, shm=None, memory=None, worker_memory=None, ranks=1)
@@ -77,7 +77,7 @@ class _Sizer:
 
     def _run(self, cell: Cell, settings: Settings, *, timed: bool = False) -> Trace:
         __tracebackhide__ = True
-        return measure(self._job, Plan(cell, settings, self._backend, timed=timed), self._host)
+        return measure(self._job, Plan(cell, settings, self._backend, timed=timed), self._caller)
 
     def _passes(self, cell: Cell, shm: int) -> bool:
         try:
@@ -148,9 +148,9 @@ class _Sizer:
 
     def _find_what_fits(self, sizing: Sizing, limit: int) -> None:
         # The rows are many, and a fork shows their sizes and speeds as well as a fresh trainer.
-        host, self._host = self._host, replace(self._host, usual_trainer="fork")
+        caller, self._caller = self._caller, replace(self._caller, usual_trainer="fork")
         options = [self._option(cell, limit) for cell in [MAIN, *self._choices()]]
-        self._host = host
+        self._caller = caller
         for option in sorted(options[1:], key=lambda each: -each.samples_per_second):
             if option.fits:
                 if self._passes(

@@ -1,4 +1,4 @@
-"""Keeps every descendant of the warden or the warm template within its reach."""
+"""Keeps every descendant of the reaper or the warm template within its reach."""
 
 from __future__ import annotations
 

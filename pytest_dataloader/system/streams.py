@@ -8,7 +8,7 @@ import sys
 
 
 def redirect_output(folder: str) -> None:
-    """Runs in the warden, for all of the run's processes."""
+    """Runs in the reaper, for all of the run's processes."""
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     for number, name in ((1, "stdout"), (2, "stderr")):

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_dataloader.checks import stale
-from pytest_dataloader.checks.evidence import Lab
+from pytest_dataloader.checks.evidence import ExtraRuns
 from pytest_dataloader.checks.streams import draws, shares
 from pytest_dataloader.checks.streams.runs import Runs
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 
 
-def check(real: Trace, lab: Lab, caveats: list[str]) -> Iterator[Finding | None]:
-    runs = Runs(real, lab)
-    yield stale.check(real, runs.reference, lab)
+def check(real: Trace, extra_runs: ExtraRuns, caveats: list[str]) -> Iterator[Finding | None]:
+    runs = Runs(real, extra_runs)
+    yield stale.check(real, runs.reference, extra_runs)
     yield shares.repeats_and_gaps(runs)
     yield draws.between_workers(runs)
     yield shares.identical_workers(runs)

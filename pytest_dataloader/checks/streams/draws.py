@@ -11,7 +11,7 @@ from pytest_dataloader.checks import randomness
 from pytest_dataloader.checks.streams.identity import mostly_distinct, overlap, stays_near, values
 from pytest_dataloader.checks.streams.runs import FEWEST, Runs, has_ended
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.protocol.samples import Prints
+from pytest_dataloader.protocol.samples import Fingerprints
 
 #: Telling generators apart takes extra runs for each, so it is done for no more than this many.
 _MOST_TOLD_APART = 6
@@ -51,7 +51,7 @@ def _without_shuffles(runs: Runs, generators: list[str], field: str) -> list[str
     return kept
 
 
-def _is_reordered(one: list[Prints], other: list[Prints]) -> bool:
+def _is_reordered(one: list[Fingerprints], other: list[Fingerprints]) -> bool:
     """Whether some field has the same values in other places."""
     for field, places in ev.differences(one, other).items():
         before, after = (values([run[n] for n in places], field) for run in (one, other))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_dataloader.checks.evidence import digest
-from pytest_dataloader.protocol.samples import Prints
+from pytest_dataloader.protocol.samples import Fingerprints
 
 Key = tuple[int | None, ...]
 #: Two noisy copies of a sample are at most this far apart, against two different samples.
@@ -17,7 +17,7 @@ _NEAR = 0.3
 _FEWEST_PAIRS = 8
 
 
-def values(samples: Sequence[Prints], field: str) -> list[int | None]:
+def values(samples: Sequence[Fingerprints], field: str) -> list[int | None]:
     return [digest(sample, field) for sample in samples]
 
 
@@ -30,7 +30,7 @@ def mostly_distinct(items: Sequence[object]) -> bool:
     return len(set(items)) >= 0.9 * len(items)
 
 
-def stays_near(pairs: Sequence[tuple[Prints, Prints]], field: str) -> bool:
+def stays_near(pairs: Sequence[tuple[Fingerprints, Fingerprints]], field: str) -> bool:
     """Whether a noisy field follows the sample that it belongs to, and is not pure noise."""
     levels = [
         (one[field].level, other[field].level)
@@ -46,7 +46,7 @@ def stays_near(pairs: Sequence[tuple[Prints, Prints]], field: str) -> bool:
     return near < _NEAR * far
 
 
-def _is_clock(first: Sequence[Prints], second: Sequence[Prints], field: str) -> bool:
+def _is_clock(first: Sequence[Fingerprints], second: Sequence[Fingerprints], field: str) -> bool:
     times = [sample[field].level for sample in [*first, *second] if field in sample]
     return all(a is not None and b is not None and a <= b for a, b in itertools.pairwise(times))
 
@@ -62,7 +62,9 @@ class Identity:
     trusted: bool
 
     @classmethod
-    def of(cls, first: Sequence[Prints], second: Sequence[Prints], *, whole: bool) -> Identity:
+    def of(
+        cls, first: Sequence[Fingerprints], second: Sequence[Fingerprints], *, whole: bool
+    ) -> Identity:
         """`whole` says that both runs reached the end of the stream."""
         fields, noisy = [], []
         for field in dict.fromkeys(field for sample in first for field in sample):
@@ -85,5 +87,5 @@ class Identity:
         anchored = named or any(stays_near(pairs, field) for field in noisy)
         return cls(fields, noisy, trusted=anchored and mostly_distinct(keys))
 
-    def keys(self, samples: Sequence[Prints]) -> list[Key]:
+    def keys(self, samples: Sequence[Fingerprints]) -> list[Key]:
         return [tuple(digest(sample, field) for field in self.fields) for sample in samples]

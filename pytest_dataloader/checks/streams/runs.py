@@ -11,7 +11,7 @@ from pytest_dataloader.checks import evidence as ev
 from pytest_dataloader.checks.streams.identity import values
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.protocol.plan import Experiment, Pass, Record
-from pytest_dataloader.protocol.samples import Prints, Samples
+from pytest_dataloader.protocol.samples import Fingerprints, Samples
 
 #: A reference run reads twice what the workers gave, within these bounds.
 LEAST, MOST = 256, 4096
@@ -24,8 +24,8 @@ def has_ended(events: Sequence[Samples], processes: int = 1) -> bool:
 
 
 class Runs:
-    def __init__(self, real: Trace, lab: ev.Lab) -> None:
-        self.real, self._lab, self.workers = real, lab, real.loader.workers
+    def __init__(self, real: Trace, extra_runs: ev.ExtraRuns) -> None:
+        self.real, self._extra_runs, self.workers = real, extra_runs, real.loader.workers
         self.events = ev.fetches(real, 0)
         self.got = ev.samples(self.events)
         self.shares = [ev.samples(ev.fetches(real, 0, worker)) for worker in range(self.workers)]
@@ -41,7 +41,7 @@ class Runs:
         loader = self.real.loader
         record = Record(0, self._bound, batches=loader.custom_collate)
         batches = self._bound // (loader.batch_size or 1) + 2
-        return self._lab.run(passes, record, experiment, start=start, batches=batches)
+        return self._extra_runs.run(passes, record, experiment, start=start, batches=batches)
 
     def again(self, experiment: Experiment, start: str = "main") -> list[Samples]:
         return ev.fetches(self._run([Pass(0)], experiment, start), 0)
@@ -58,7 +58,7 @@ class Runs:
         return self.shaken("main")
 
     @functools.cached_property
-    def twins(self) -> tuple[list[Prints], list[str]] | None:
+    def twins(self) -> tuple[list[Fingerprints], list[str]] | None:
         """A worker's samples and their varying fields, if another worker gave just the same."""
         for one, other in itertools.combinations(self.shares, 2):
             common = one[: len(other)]

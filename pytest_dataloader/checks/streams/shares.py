@@ -18,7 +18,7 @@ from pytest_dataloader.checks.streams.identity import (
 from pytest_dataloader.checks.streams.runs import FEWEST, LEAST, Runs, has_ended
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.units import count
-from pytest_dataloader.protocol.samples import Prints, Samples
+from pytest_dataloader.protocol.samples import Fingerprints, Samples
 
 _SHARDING = (
     "info = torch.utils.data.get_worker_info()",
@@ -27,11 +27,11 @@ _SHARDING = (
 )
 
 
-def _rows(events: Sequence[Samples]) -> list[Prints]:
+def _rows(events: Sequence[Samples]) -> list[Fingerprints]:
     return [row for event in events for row in event.rows]
 
 
-def _multiset(samples: Sequence[Prints]) -> Counter[frozenset[tuple[str, int]]]:
+def _multiset(samples: Sequence[Fingerprints]) -> Counter[frozenset[tuple[str, int]]]:
     return Counter(frozenset((f, each.digest) for f, each in sample.items()) for sample in samples)
 
 
@@ -68,7 +68,10 @@ def _regrouped(runs: Runs) -> Finding | None:
 
 
 def _by_counts(
-    runs: Runs, identity: Identity, unpack: Callable[[Sequence[Samples]], list[Prints]], slack: int
+    runs: Runs,
+    identity: Identity,
+    unpack: Callable[[Sequence[Samples]], list[Fingerprints]],
+    slack: int,
 ) -> Finding | None:
     expected = unpack(runs.first)
     have, want = Counter(identity.keys(unpack(runs.events))), Counter(identity.keys(expected))
@@ -169,7 +172,9 @@ def _from_the_start(runs: Runs, identity: Identity) -> Finding | None:
     return None
 
 
-def _repeated(runs: Runs, identity: Identity, share: list[Prints], common: set[Key]) -> Finding:
+def _repeated(
+    runs: Runs, identity: Identity, share: list[Fingerprints], common: set[Key]
+) -> Finding:
     both = [sample for sample in share if identity.keys([sample])[0] in common]
     return _finding(
         runs,

@@ -1,4 +1,4 @@
-"""The warden: a fork of the test process that starts the trainer and cleans up after it.
+"""The reaper: a fork of the test process that starts the trainer and cleans up after it.
 
 It runs none of the user's code, and it outlives the test process. So the run's processes and
 files are removed even when pytest is killed.

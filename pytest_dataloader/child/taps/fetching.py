@@ -11,8 +11,8 @@ from typing import Any
 from torch.utils.data import Subset, get_worker_info
 
 from pytest_dataloader.child.taps import odd_sample
-from pytest_dataloader.child.taps.probe import Probe, current
 from pytest_dataloader.child.taps.recorder import Recorder
+from pytest_dataloader.child.taps.reporter import Reporter, current_reporter
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.objects import structure
 from pytest_dataloader.objects.indices import plain_request
@@ -30,20 +30,20 @@ def install() -> None:
 def _create_fetcher(
     real: Callable[..., Any], kind: Any, dataset: Any, batched: bool, collate: Any, *rest: Any
 ) -> Any:
-    probe = current()
-    info = get_worker_info() if probe.in_worker else None
-    watched = info.dataset if info else probe.roots.get("dataset")
+    reporter = current_reporter()
+    info = get_worker_info() if reporter.in_worker else None
+    watched = info.dataset if info else reporter.roots.get("dataset")
     # A dataset may run a loader of its own.
-    if dataset is not watched or probe.slot.phase in (Phase.FETCH, Phase.COLLATE):
+    if dataset is not watched or reporter.slot.phase in (Phase.FETCH, Phase.COLLATE):
         return real(kind, dataset, batched, collate, *rest)
-    if probe.in_worker:
-        probe.catch_crashes()
+    if reporter.in_worker:
+        reporter.catch_crashes()
         # Persistent workers make a new fetcher for each epoch.
-        probe.slot.epoch += "collate_fn" in probe.roots
-        probe.roots = {"dataset": dataset, "collate_fn": collate}
-    probe.slot.fetch = 0
-    probe.note_memory_baseline()
-    watch = _Watch(probe, dataset, batched, collate)
+        reporter.slot.epoch += "collate_fn" in reporter.roots
+        reporter.roots = {"dataset": dataset, "collate_fn": collate}
+    reporter.slot.fetch = 0
+    reporter.note_memory_baseline()
+    watch = _Watch(reporter, dataset, batched, collate)
     with watch.reporting():
         return watch.adopt(real(kind, dataset, batched, watch.collate, *rest))
 
@@ -70,10 +70,10 @@ class _Noting(list[Any]):
 class _Watch:
     """One fetcher's pass over the data."""
 
-    def __init__(self, probe: Probe, dataset: Any, batched: bool, collate: Any) -> None:
-        self._probe, self._slot = probe, probe.slot
+    def __init__(self, reporter: Reporter, dataset: Any, batched: bool, collate: Any) -> None:
+        self._reporter, self._slot = reporter, reporter.slot
         self._dataset, self._batched, self._collate = dataset, batched, collate
-        self._recorder = Recorder(probe, {"dataset": dataset, "collate_fn": collate}, batched)
+        self._recorder = Recorder(reporter, {"dataset": dataset, "collate_fn": collate}, batched)
         self._batch = Batch(self._slot.place)
         self._known_good: odd_sample.Outline | None = None
         self._odd: str | None = None
@@ -92,7 +92,7 @@ class _Watch:
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
         """Reports an error whole, before torch flattens it."""
-        outer = self._slot.phase if not self._probe.in_worker else Phase.IDLE
+        outer = self._slot.phase if not self._reporter.in_worker else Phase.IDLE
         self._slot.enter(Phase.FETCH)
         try:
             yield
@@ -110,8 +110,8 @@ class _Watch:
             indices = self._slot.current()[1] or indices
             if len(indices) > 1:
                 indices = self._find_failing(type(error)) or indices
-        self._probe.report_cuda(None, indices)
-        self._probe.report(
+        self._reporter.report_cuda(None, indices)
+        self._reporter.report(
             phase, error, indices=indices, request=self._batch.request, odd=self._odd
         )
 
@@ -152,9 +152,9 @@ class _Watch:
         return sample
 
     def fetch(self, request: Any) -> Any:
-        probe, slot = self._probe, self._slot
+        reporter, slot = self._reporter, self._slot
         slot.fetch, self._fetches = self._fetches, self._fetches + 1
-        batch = self._batch = probe.sharing.thread.batch = Batch(slot.place)
+        batch = self._batch = reporter.sharing.thread.batch = Batch(slot.place)
         if self._stream is None:
             batch.request, batch.indices = plain_request(request, self._batched)
             if self._batched and self._one_by_one:
@@ -168,23 +168,23 @@ class _Watch:
                 data = self._real_fetch(request)
             self._recorder.add_batch(data)
         finally:
-            probe.sharing.thread.batch = None
+            reporter.sharing.thread.batch = None
             if self._stream is not None:
                 torch_internals.set_stream(self._fetcher, self._stream)
             self._recorder.end()
         slot.warmed = True
-        probe.report_cuda(data, batch.indices)
-        if probe.in_worker:
-            probe.made = batch
+        reporter.report_cuda(data, batch.indices)
+        if reporter.in_worker:
+            reporter.made = batch
             self._watch_memory()
         else:
-            probe.emit(batch)
+            reporter.emit(batch)
         return data
 
     def _watch_memory(self) -> None:
-        if self._probe.plan.settings.worker_memory and time.monotonic() > self._measure_after:
+        if self._reporter.plan.settings.worker_memory and time.monotonic() > self._measure_after:
             began = time.monotonic()
-            self._probe.report_memory()
+            self._reporter.report_memory()
             self._measure_after = began + _MEMORY_SHARE * (time.monotonic() - began)
 
     def collate(self, data: Any) -> Any:
@@ -198,12 +198,12 @@ class _Watch:
         listed = listed and len(samples) == len(batch.indices) > 0
         if self._stream is None:
             self._recorder.add_indexed(samples if listed else [data], whole=not listed)
-        if listed and self._probe.in_worker and self._probe.plan.shm_limit:
+        if listed and self._reporter.in_worker and self._reporter.plan.shm_limit:
             self._weigh(samples)
         try:
             collated = self._collate(data)
         except Exception:
-            if listed and self._batched and not self._probe.sharing.overflowed:
+            if listed and self._batched and not self._reporter.sharing.overflowed:
                 self._blame(samples)
             raise
         if listed and samples and self._known_good is None:
@@ -224,7 +224,7 @@ class _Watch:
         )
 
     def _blame(self, samples: list[Any]) -> None:
-        self._probe.sharing.thread.batch = None  # the trials are no part of it
+        self._reporter.sharing.thread.batch = None  # the trials are no part of it
         with contextlib.suppress(Exception):
             if found := odd_sample.find_odd(samples, self._collate, self._known_good):
                 position, difference = found

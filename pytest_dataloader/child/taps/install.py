@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from pytest_dataloader.child.taps import fetching, probe
-from pytest_dataloader.protocol import setup
+from pytest_dataloader.child.taps import fetching, reporter
+from pytest_dataloader.protocol.setup import ProcessSetup
 from pytest_dataloader.system.interpreter import make_importable
 
 
-def join_run(ticket: setup.Ticket) -> None:
-    if probe.attach(ticket):
+def join_run(setup: ProcessSetup) -> None:
+    if reporter.attach(setup):
         fetching.install()
-        make_importable(ticket.modules)
+        make_importable(setup.modules)

@@ -9,7 +9,7 @@ import select
 from collections.abc import Callable
 from typing import Any
 
-from pytest_dataloader.child.taps.probe import current
+from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.objects import structure
 from pytest_dataloader.objects.pickles import find_culprits
 from pytest_dataloader.protocol.batches import Batch
@@ -31,7 +31,7 @@ class _Parcel:
         self.data = result[-1] if type(result) is tuple else result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        thread = current().sharing.thread
+        thread = current_reporter().sharing.thread
         thread.batch, thread.sending = self.batch, True
         return _first, (self.result, _Seal(self.batch))
 
@@ -43,17 +43,17 @@ class _Seal:
         self._batch = batch
 
     def __reduce__(self) -> tuple[Any, ...]:
-        probe = current()
+        reporter = current_reporter()
         if batch := self._batch:
-            if probe.plan.backend != "estimated":
+            if reporter.plan.backend != "estimated":
                 # Less what collate freed again, and what was shared before.
                 batch.shared = min(batch.shared, structure.shared_bytes(batch.tensors))
             else:
                 batch.shared = structure.shared_bytes(batch.tensors)
             largest = set(sorted(batch.tensors, key=lambda each: -each.storage_bytes)[:_TENSORS])
             batch.tensors = tuple(each for each in batch.tensors if each in largest)
-            probe.emit(batch)
-        probe.slot.pickled += 1
+            reporter.emit(batch)
+        reporter.slot.pickled += 1
         return bool, ()
 
 
@@ -72,29 +72,29 @@ class CountingQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         return not poller.poll(0)
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-        probe = current()
-        if probe.in_worker:
+        reporter = current_reporter()
+        if reporter.in_worker:
             if not self.puts:
                 self._send_bytes = self._send_and_count
-            obj, probe.made = _Parcel(obj, probe.made), None
-            if obj.batch and probe.plan.backend:
+            obj, reporter.made = _Parcel(obj, reporter.made), None
+            if obj.batch and reporter.plan.backend:
                 obj.batch.tensors = structure.tensors_among(structure.leaves(obj.data, "batch"))
-            probe.slot.queued += 1
+            reporter.slot.queued += 1
         self.puts += 1
         super().put(obj, block, timeout)
 
     def _send_and_count(self, data: bytes) -> None:
-        probe = current()
-        probe.sharing.sweep()
+        reporter = current_reporter()
+        reporter.sharing.sweep()
         self._writer.send_bytes(data)
-        probe.slot.sent += 1
-        probe.slot.ticks += 1
+        reporter.slot.sent += 1
+        reporter.slot.ticks += 1
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        probe = current()
-        if probe.in_worker:
-            probe.sharing.sweep()
-            probe.slot.answered, probe.slot.phase = self.taken, Phase.IDLE
+        reporter = current_reporter()
+        if reporter.in_worker:
+            reporter.sharing.sweep()
+            reporter.slot.answered, reporter.slot.phase = self.taken, Phase.IDLE
         elif timeout and self.wait_for and not self.wait_for(self._reader, timeout):
             raise queue.Empty
         try:
@@ -102,17 +102,17 @@ class CountingQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         except queue.Empty:
             raise
         except Exception as error:
-            probe.report(Phase.RECEIVE, error)
+            reporter.report(Phase.RECEIVE, error)
             raise
         self.taken += 1
         return message
 
     @staticmethod
     def _on_queue_feeder_error(error: Exception, parcel: Any) -> None:
-        probe = current()
+        reporter = current_reporter()
         batch = parcel.batch if isinstance(parcel, _Parcel) else None
         if batch is None:
-            probe.report(Phase.SEND, error)
+            reporter.report(Phase.SEND, error)
         elif not _is_past_the_cut(batch):
             culprits = find_culprits({"batch": parcel.data})
             indices = batch.indices
@@ -121,16 +121,16 @@ class CountingQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
                 found = (re.match(r"batch\[(\d+)\]", culprit.path) for culprit in culprits)
                 indices = tuple(dict.fromkeys(indices[int(m[1])] for m in found if m)) or indices
             facts = {"indices": indices, "request": batch.request, "culprits": culprits}
-            probe.report(Phase.SEND, error, place=batch.place, **facts)
-        probe.slot.pickled += 1
-        probe.slot.sent += 1
+            reporter.report(Phase.SEND, error, place=batch.place, **facts)
+        reporter.slot.pickled += 1
+        reporter.slot.sent += 1
 
 
 def _is_past_the_cut(batch: Batch) -> bool:
     """A batch that was only prefetched may or may not be made, so it cannot decide a verdict."""
     from torch.utils.data import get_worker_info
 
-    limit, info = current().plan.settings.batches, get_worker_info()
+    limit, info = current_reporter().plan.settings.batches, get_worker_info()
     if not limit or not info or batch.request is None:
         return False
     return bool(batch.place.fetch * info.num_workers + batch.place.worker >= limit)

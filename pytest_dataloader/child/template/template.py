@@ -17,24 +17,24 @@ from pytest_dataloader.system import huge_pages, processes
 
 
 def main(descriptor: str, *preload: str) -> None:
-    door = socket.socket(fileno=int(descriptor))
+    template_socket = socket.socket(fileno=int(descriptor))
     try:
-        for name in ("pytest_dataloader.child.trainer.crew", *preload):
+        for name in ("pytest_dataloader.child.trainer.worker_context", *preload):
             importlib.import_module(name)
         torch_internals.import_ahead()
     except Exception as error:
-        door.sendall(f"{type(error).__name__}: {error}".encode()[:4000])
+        template_socket.sendall(f"{type(error).__name__}: {error}".encode()[:4000])
         return
     gc.freeze()
     huge_pages.gather()
-    door.sendall(b"ready")
+    template_socket.sendall(b"ready")
     processes.adopt_orphans()
-    _serve(door)
+    _serve(template_socket)
     processes.kill_descendants()
     os._exit(0)
 
 
-def _serve(door: socket.socket) -> None:
+def _serve(template_socket: socket.socket) -> None:
     """Each worker has a line to its trainer: its exit code goes out, and a hang-up ends it."""
     woken, waker = socket.socketpair()
     waker.setblocking(False)
@@ -43,7 +43,7 @@ def _serve(door: socket.socket) -> None:
     lines: dict[int, socket.socket] = {}
     while True:
         poller = select.poll()
-        poller.register(door, select.POLLIN)
+        poller.register(template_socket, select.POLLIN)
         poller.register(woken, select.POLLIN)
         for line in lines.values():
             # Not for input: the worker may still be reading its order from the line.
@@ -55,8 +55,8 @@ def _serve(door: socket.socket) -> None:
         if woken.fileno() in ready:
             woken.recv(4096)
             _reap(lines)
-        if door.fileno() in ready:
-            message, passed, _, _ = socket.recv_fds(door, 1, 1)
+        if template_socket.fileno() in ready:
+            message, passed, _, _ = socket.recv_fds(template_socket, 1, 1)
             if not message:
                 return
             if message == RUN_IS_OVER:
@@ -68,7 +68,7 @@ def _serve(door: socket.socket) -> None:
             if (pid := os.fork()) == 0:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                for other in (door, woken, waker, *lines.values()):
+                for other in (template_socket, woken, waker, *lines.values()):
                     other.close()
                 _become_worker(line)
             lines[pid] = line

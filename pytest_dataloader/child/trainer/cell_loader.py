@@ -21,9 +21,10 @@ from torch.utils.data import (
     default_convert,
 )
 
-from pytest_dataloader.child.taps import cuda, probe
+from pytest_dataloader.child.taps import cuda
+from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer import conditions
-from pytest_dataloader.child.trainer.crew import Crew
+from pytest_dataloader.child.trainer.worker_context import WorkerContext
 from pytest_dataloader.child.worker.worker import ReportingInit
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.objects import generators, sources
@@ -75,13 +76,13 @@ class Replay:
         return getattr(self.original, name)
 
 
-class Variant:
+class CellLoader:
     """A `DataLoader`, changed in place to run as the cell asks."""
 
     def __init__(self, loader: Any, number: int, default_workers: int = 2) -> None:
         # Weak, since a script's loader may end its persistent workers by going out of scope.
         self._loader = weakref.ref(loader)
-        this = probe.current()
+        this = current_reporter()
         own_workers, pin_memory = loader.num_workers, bool(loader.pin_memory)
         self.roots = {
             "dataset": loader.dataset,
@@ -98,11 +99,13 @@ class Variant:
         if pin_memory and cuda.is_simulated():
             # There is no device to pin for, though in training there is.
             torch_internals.set_options(loader, pin_memory=False)
-        self.crew = Crew(workers, number, loader.multiprocessing_context) if workers else None
-        if self.crew:
+        self.context = (
+            WorkerContext(workers, number, loader.multiprocessing_context) if workers else None
+        )
+        if self.context:
             init = loader.worker_init_fn and ReportingInit(loader.worker_init_fn)
             torch_internals.set_options(
-                loader, worker_init_fn=init, multiprocessing_context=self.crew
+                loader, worker_init_fn=init, multiprocessing_context=self.context
             )
         self.info = LoaderInfo(
             number=number,

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from pytest_dataloader.child.taps import probe
-from pytest_dataloader.child.trainer import crew, pacing
-from pytest_dataloader.child.trainer.cell_loader import Variant
+from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.child.trainer import pacing, workers
+from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.compat import loader_hooks, loader_options, torch_internals
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.places import Place
@@ -31,12 +31,12 @@ class CallbackFailed(BaseException):
 class Loop:
     def __init__(self, job: Job, pacer: pacing.Pacer, built_in_test: bool) -> None:
         self._job, self._pacer, self._built_in_test = job, pacer, built_in_test
-        self._probe = probe.current()
-        self._plan = self._probe.plan
+        self._reporter = current_reporter()
+        self._plan = self._reporter.plan
         self._kept = 0
         #: A loader's place in this list is its number.
         self._numbered: list[Any] = []
-        self._started_early: dict[int, Variant] = {}
+        self._started_early: dict[int, CellLoader] = {}
 
     def build(self) -> list[sources.Loader]:
         with loader_hooks.hooked("__iter__", self._start_early):
@@ -49,7 +49,7 @@ class Loop:
 
     def _start_early(self, loader: Any, iterate: Callable[[], Any]) -> Any:
         """Some loaders start their workers once, as they are built. Those must be the cell's."""
-        is_ours = self._probe is probe.current() and self._probe.slot.phase == Phase.SOURCE
+        is_ours = self._reporter is current_reporter() and self._reporter.slot.phase == Phase.SOURCE
         if not (is_ours and sources.is_loader(loader) and builders.starts_early(loader)):
             return iterate()
         job, number = self._job, self._number_of(loader)
@@ -58,11 +58,11 @@ class Loop:
             with loader_options.in_process_for_now(loader):
                 return iterate()
         if number not in self._started_early:
-            self._started_early[number] = Variant(loader, number)
+            self._started_early[number] = CellLoader(loader, number)
         this = pacing.Pass(self._pacer, self._started_early[number], 0)
         iterator = this.start(iterate)
         this.drop()
-        self._probe.slot.enter(Phase.SOURCE)
+        self._reporter.slot.enter(Phase.SOURCE)
         return iterator
 
     def run(self, loaders: list[sources.Loader]) -> None:
@@ -74,44 +74,44 @@ class Loop:
             outer, inner = job.adapt(loaders[0].outer, loaders[0].inner)
             loaders = [replace(loaders[0], outer=outer, inner=inner)]
         if job.visit:
-            self._probe.emit(Note("answer", job.visit(loaders[0])))
+            self._reporter.emit(Note("answer", job.visit(loaders[0])))
             return
         for stage in sources.stages(loaders):
             self._run_stage(stage)
         if self._plan.measure_memory:
-            self._probe.report_memory()
-        self._probe.slot.enter(Phase.LOOP)
+            self._reporter.report_memory()
+        self._reporter.slot.enter(Phase.LOOP)
         for each in loaders:
             torch_internals.take_live_iterator(each.inner)
-        crew.report_bad_exits()
+        workers.report_bad_exits()
 
-    def _variant_of(self, loader: sources.Loader) -> Variant:
+    def _cell_loader_of(self, loader: sources.Loader) -> CellLoader:
         number = self._number_of(loader.inner)
-        variant = self._started_early.get(number) or Variant(loader.inner, number)
-        variant.info = replace(variant.info, label=loader.label, stage=loader.stage)
+        cell_loader = self._started_early.get(number) or CellLoader(loader.inner, number)
+        cell_loader.info = replace(cell_loader.info, label=loader.label, stage=loader.stage)
         if self._plan.memory_limit and self._built_in_test:
-            held = sum(each.bytes for each in holdings.holdings(variant.roots))
-            variant.info = replace(variant.info, inherited_bytes=held)
-        self._probe.emit(variant.info)
+            held = sum(each.bytes for each in holdings.holdings(cell_loader.roots))
+            cell_loader.info = replace(cell_loader.info, inherited_bytes=held)
+        self._reporter.emit(cell_loader.info)
         if workers := self._plan.experiment.pretend_workers:
-            variant.pretend_to_be_worker(workers)
-        return variant
+            cell_loader.pretend_to_be_worker(workers)
+        return cell_loader
 
     def _run_stage(self, stage: list[sources.Loader]) -> None:
         """The loaders of a stage take turns, so each has its prefetch full while another runs."""
         plan = self._plan
-        variants = [self._variant_of(each) for each in stage]
+        cell_loaders = [self._cell_loader_of(each) for each in stage]
         held: list[collections.deque[Any]] = [collections.deque() for _ in stage]
         passes = plan.passes or (PlannedPass(epoch) for epoch in range(plan.settings.epochs))
         epoch = None
         for number, planned in enumerate(passes):
             turns = []
-            for loader, variant, batches in zip(stage, variants, held, strict=True):
+            for loader, cell_loader, batches in zip(stage, cell_loaders, held, strict=True):
                 if planned.epoch != epoch:
-                    self._before_epoch(loader.outer, variant, planned.epoch)
+                    self._before_epoch(loader.outer, cell_loader, planned.epoch)
                 if planned.order is not None:
-                    variant.replay(planned.order)
-                this = pacing.Pass(self._pacer, variant, number)
+                    cell_loader.replay(planned.order)
+                this = pacing.Pass(self._pacer, cell_loader, number)
                 turns.append(self._iterate(loader.outer, this, batches))
             epoch = planned.epoch
             if planned.seed is not None:
@@ -123,16 +123,16 @@ class Loop:
         self, outer: Any, this: pacing.Pass, held: collections.deque[Any]
     ) -> Iterator[None]:
         """Pauses after each batch."""
-        settings, variant = self._plan.settings, this.variant
+        settings, cell_loader = self._plan.settings, this.cell_loader
         limit = settings.batches
-        whole = outer is variant.loader and not self._plan.passes
-        if limit and whole and variant.info.length == limit:
+        whole = outer is cell_loader.loader and not self._plan.passes
+        if limit and whole and cell_loader.info.length == limit:
             limit += 1  # so that the end is seen
 
         def start() -> Any:
-            is_first = not this.epoch and variant.info.number not in self._started_early
+            is_first = not this.epoch and cell_loader.info.number not in self._started_early
             if is_first or self._plan.passes:
-                variant.restart_kept_iterators()
+                cell_loader.restart_kept_iterators()
             return iter(outer)
 
         iterator = this.start(start)
@@ -171,10 +171,10 @@ class Loop:
             raise UsageError(
                 f"{what} ({type_name(value)}) that cannot be pickled: {error}"
             ) from None
-        self._probe.emit(Note(kind, data))
+        self._reporter.emit(Note(kind, data))
 
     def _call(self, callback: Callable[..., Any], *args: Any) -> Any:
-        self._probe.slot.enter(Phase.CALLBACK)
+        self._reporter.slot.enter(Phase.CALLBACK)
         try:
             return callback(*args)
         except BaseException as error:
@@ -182,15 +182,15 @@ class Loop:
             with contextlib.suppress(Exception):
                 pickle.loads(candidate := pickles.dumps(error))
                 data = candidate
-            self._probe.report(Phase.CALLBACK, error, pickled=data)
+            self._reporter.report(Phase.CALLBACK, error, pickled=data)
             raise CallbackFailed from None
 
-    def _before_epoch(self, outer: Any, variant: Variant, epoch: int) -> None:
+    def _before_epoch(self, outer: Any, cell_loader: CellLoader, epoch: int) -> None:
         if not self._job.before_epoch:
             return
-        plan, roots = self._plan, variant.roots
+        plan, roots = self._plan, cell_loader.roots
         revert = plan.experiment.revert
-        watched = epoch == 1 and plan.record and (variant.info.persistent or revert)
+        watched = epoch == 1 and plan.record and (cell_loader.info.persistent or revert)
         before = snapshot.take(roots, copies=revert) if watched else {}
         self._call(self._job.before_epoch, outer, epoch)
         after = snapshot.take(roots) if watched else {}
@@ -200,6 +200,6 @@ class Loop:
             digests = {path: after[path].digest for path in paths}
             shown = {path: f"{before[path].shown} -> {after[path].shown}" for path in paths}
             shareable = snapshot.shareable(before, after, paths)
-            self._probe.emit(
-                Attributes(Place(variant.info.number, epoch), digests, shown, shareable)
+            self._reporter.emit(
+                Attributes(Place(cell_loader.info.number, epoch), digests, shown, shareable)
             )

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pytest_dataloader.child.taps import probe
+from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.taps.sharing import NO_SPACE
-from pytest_dataloader.child.trainer import crew
-from pytest_dataloader.child.trainer.cell_loader import Variant
+from pytest_dataloader.child.trainer import workers
+from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import open_files, structure
@@ -38,7 +38,7 @@ class Pacer:
     """Watches the passes of all of a trainer's loaders."""
 
     def __init__(self, container: container.Container) -> None:
-        self.probe = probe.current()
+        self.reporter = current_reporter()
         self.container = container
         self.current: Pass | None = None
         #: The passes that have begun, and have neither ended nor been dropped.
@@ -48,47 +48,47 @@ class Pacer:
         self.before_loading: int | None = None
         #: Bytes of pinned memory, by loader. One that a line builds again reuses the blocks.
         self.pinned: Counter[object] = Counter()
-        self._variants: dict[int, Variant] = {}
+        self._cell_loaders: dict[int, CellLoader] = {}
         torch_internals.around_next_index(self._next_index)
         torch_internals.around_reraise(self._reraise)
 
     def prepare(self, loader: Any, number: int) -> None:
         """Sets up a script's loader. What its loop holds is measured, where that can be done."""
-        variant = self._variants[number] = Variant(loader, number, default_workers=0)
-        held = 2 if self.probe.plan.backend == "estimated" else 1
-        variant.info = replace(variant.info, held=held, stage=number)
+        cell_loader = self._cell_loaders[number] = CellLoader(loader, number, default_workers=0)
+        held = 2 if self.reporter.plan.backend == "estimated" else 1
+        cell_loader.info = replace(cell_loader.info, held=held, stage=number)
 
     def forget(self, number: int) -> None:
-        self._variants.pop(number, None)
+        self._cell_loaders.pop(number, None)
 
     def new_pass(self, loader: Any, number: int, epoch: int) -> Pass:
-        variant = self._variants[number]
+        cell_loader = self._cell_loaders[number]
         if self.open:
-            variant.info = replace(variant.info, stage=self.open[0].variant.info.stage)
-        return Pass(self, variant, epoch)
+            cell_loader.info = replace(cell_loader.info, stage=self.open[0].cell_loader.info.stage)
+        return Pass(self, cell_loader, epoch)
 
     def wait_for_prefetch(self) -> None:
         """A worker may itself be waiting for the loop, so this gives up, once and for all."""
         if not self.waits:
             return
-        plan = self.probe.plan
+        plan = self.reporter.plan
         patience = plan.settings.stall / 2
-        self.probe.slot.enter(Phase.LOOP)
-        self.waits = crew.wait_until_full(
+        self.reporter.slot.enter(Phase.LOOP)
+        self.waits = workers.wait_until_full(
             patience if plan.paced else min(patience, _SHORT_PATIENCE)
         )
-        self.probe.slot.enter(Phase.CALLBACK)
+        self.reporter.slot.enter(Phase.CALLBACK)
         if not self.waits:
-            self.probe.emit(Note("stopped_pacing", True))
+            self.reporter.emit(Note("stopped_pacing", True))
 
     def _reraise(self, real: Callable[..., Any], wrapper: Any) -> Any:
-        if not self.probe.in_worker:
-            self.probe.emit(Note("reraised"))
+        if not self.reporter.in_worker:
+            self.reporter.emit(Note("reraised"))
         return real(wrapper)
 
     def _next_index(self, real: Callable[..., Any], iterator: Any) -> Any:
-        this = self.probe
-        if this is not probe.current() or this.slot.phase != Phase.LOOP or not self.current:
+        this = self.reporter
+        if this is not current_reporter() or this.slot.phase != Phase.LOOP or not self.current:
             return real(iterator)
         measure = this.plan.memory_limit and not self.current.drawn
         self.current.drawn = True
@@ -97,7 +97,9 @@ class Pacer:
         try:
             request = real(iterator)
             if measure:
-                self._report_sampler(self.current.variant, memory.read(os.getpid()).heap - before)
+                self._report_sampler(
+                    self.current.cell_loader, memory.read(os.getpid()).heap - before
+                )
             return request
         except StopIteration:
             raise
@@ -107,44 +109,44 @@ class Pacer:
         finally:
             this.slot.enter(Phase.LOOP)
 
-    def _report_sampler(self, variant: Variant, grown: int) -> None:
+    def _report_sampler(self, cell_loader: CellLoader, grown: int) -> None:
         if grown < _COSTLY_SAMPLER:
-            self.probe.emit(SamplerCost(type(variant.sampler).__name__, None, grown))
+            self.reporter.emit(SamplerCost(type(cell_loader.sampler).__name__, None, grown))
             return
         length = None
         with contextlib.suppress(Exception):
-            drawn_from = variant.sampler is variant.loader.sampler
-            length = len(variant.sampler if drawn_from else variant.loader.dataset)
-        self.probe.emit(SamplerCost(type(variant.sampler).__name__, length, grown))
+            drawn_from = cell_loader.sampler is cell_loader.loader.sampler
+            length = len(cell_loader.sampler if drawn_from else cell_loader.loader.dataset)
+        self.reporter.emit(SamplerCost(type(cell_loader.sampler).__name__, length, grown))
 
 
 class Pass:
     """Iterates a loader. The caller calls `hold` while it still has each batch."""
 
-    def __init__(self, pacer: Pacer, variant: Variant, epoch: int) -> None:
-        self._pacer, self._probe, self.variant = pacer, pacer.probe, variant
+    def __init__(self, pacer: Pacer, cell_loader: CellLoader, epoch: int) -> None:
+        self._pacer, self._reporter, self.cell_loader = pacer, pacer.reporter, cell_loader
         self.epoch, self.batches, self.drawn = epoch, 0, False
-        self.loader = variant.loader
+        self.loader = cell_loader.loader
         self._first_at = self._last_at = self._measure_after = 0.0
         self._pinned = 0
         self._offsets: dict[str, int] = {}
 
     def _take_over(self) -> None:
-        slot = self._probe.slot
+        slot = self._reporter.slot
         self._pacer.current = self
-        self._probe.roots = {**self.variant.roots, "loader": self.loader}
-        slot.loader, slot.epoch = self.variant.info.number, self.epoch
+        self._reporter.roots = {**self.cell_loader.roots, "loader": self.loader}
+        slot.loader, slot.epoch = self.cell_loader.info.number, self.epoch
         slot.enter(Phase.LOOP)
 
     def start(self, iterate: Callable[[], Any]) -> Any:
         self._take_over()
-        this, variant = self._probe, self.variant
-        if variant.crew:
-            start = variant.crew.begin_epoch(self.epoch)
-            variant.info = replace(variant.info, start=start)
+        this, cell_loader = self._reporter, self.cell_loader
+        if cell_loader.context:
+            start = cell_loader.context.begin_epoch(self.epoch)
+            cell_loader.info = replace(cell_loader.info, start=start)
             if this.plan.record and start == "fork":
-                self._offsets = open_files.offsets(variant.roots)
-        this.emit(variant.info)
+                self._offsets = open_files.offsets(cell_loader.roots)
+        this.emit(cell_loader.info)
         if this.plan.paced and self._pacer.before_loading is None:
             self._pacer.before_loading = this.sharing.meter.used() or 0
         self._pacer.open.append(self)
@@ -153,7 +155,7 @@ class Pass:
         return iterator
 
     def next(self, iterator: Any) -> Any:
-        this, info = self._probe, self.variant.info
+        this, info = self._reporter, self.cell_loader.info
         if self._pacer.current is not self:
             this.emit(Note("current", info.number))
         self._take_over()
@@ -171,23 +173,23 @@ class Pass:
         return batch
 
     def _check_workers(self) -> None:
-        workers, info = self.variant.crew, self.variant.info
+        workers, info = self.cell_loader.context, self.cell_loader.info
         if not workers or workers.started >= info.workers:
             return
         shortfall = f"{info.name} started {workers.started} of the {info.workers} workers asked for"
-        if not self._probe.ticket.in_script:
+        if not self._reporter.setup.in_script:
             raise UsageError(
                 f"{shortfall}, so it cannot be varied: check its dataset, or a plain DataLoader "
                 "over it"
             )
-        self._probe.caveat(shortfall)
+        self._reporter.caveat(shortfall)
 
     def hold(self) -> None:
         """The slow step: lets every worker fill its prefetch, then reads the meters.
 
         With no limit to check, only the first batches wait, so that workers run side by side.
         """
-        this, plan = self._probe, self._probe.plan
+        this, plan = self._reporter, self._reporter.plan
         is_early = self.batches <= max(2, plan.settings.held)
         waits = plan.paced or (is_early and plan.backend is not None and not plan.timed)
         if waits:
@@ -203,9 +205,9 @@ class Pass:
             self._check_memory(used or 0)
 
     def _report_base(self) -> None:
-        this = self._probe
-        pickled = self.variant.crew and self.variant.info.start != "fork"
-        roots = self.variant.roots
+        this = self._reporter
+        pickled = self.cell_loader.context and self.cell_loader.info.start != "fork"
+        roots = self.cell_loader.roots
         held = [
             (path, value)
             for path, value in walk(roots)
@@ -214,11 +216,11 @@ class Pass:
         ]
         tensors = structure.tensors_among(held)
         base = max(structure.shared_bytes(tensors), self._pacer.before_loading or 0)
-        base += semaphore_bytes(self.variant.info.workers)
+        base += semaphore_bytes(self.cell_loader.info.workers)
         this.emit(ShmUse(time.time(), 0, base, tensors, repeatable=False))
 
     def _check_memory(self, shared: int) -> None:
-        began, this, info = time.monotonic(), self._probe, self.variant.info
+        began, this, info = time.monotonic(), self._reporter, self.cell_loader.info
         # Pinned batches are no part of the heap, and torch keeps their blocks for reuse.
         pinned_by = self._pacer.pinned
         lines = info.built_at or info.number
@@ -232,14 +234,16 @@ class Pass:
             self._measure_after = began + _MEMORY_SHARE * (time.monotonic() - began)
 
     def end(self, cut_short: bool) -> None:
-        this = self._probe
+        this = self._reporter
         self._take_over()
-        now = open_files.offsets(self.variant.roots) if self._offsets else {}
+        now = open_files.offsets(self.cell_loader.roots) if self._offsets else {}
         if moved := [path for path, at in self._offsets.items() if now.get(path, at) != at]:
             this.emit(SharedOffsets(tuple(moved)))
         seconds = self._last_at - self._first_at
-        this.emit(PassDone(self.variant.info.number, self.epoch, self.batches, cut_short, seconds))
-        crew.report_bad_exits()
+        this.emit(
+            PassDone(self.cell_loader.info.number, self.epoch, self.batches, cut_short, seconds)
+        )
+        workers.report_bad_exits()
         self.drop()
         this.slot.enter(Phase.CALLBACK)
 
@@ -248,5 +252,5 @@ class Pass:
         if self in self._pacer.open:
             self._pacer.open.remove(self)
         if self._pacer.current is self:
-            self._probe.roots = dict(self.variant.roots)
+            self._reporter.roots = dict(self.cell_loader.roots)
         self.loader = None

@@ -16,20 +16,26 @@ from typing import Any, NoReturn
 
 import torch
 
-from pytest_dataloader.child.taps import probe
 from pytest_dataloader.child.taps.install import join_run
-from pytest_dataloader.child.trainer import conditions, crew, repairs, script, warm_spawn
+from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.child.trainer import (
+    conditions,
+    repairs,
+    script,
+    warm_spawn,
+    worker_context,
+    workers,
+)
 from pytest_dataloader.child.trainer.loop import CallbackFailed, Loop
 from pytest_dataloader.child.trainer.pacing import Pacer
 from pytest_dataloader.child.trainer.referee import PlainObserver, Referee
 from pytest_dataloader.compat import resource_tracker, torch_internals
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import generators, import_effects, open_files, sources
-from pytest_dataloader.protocol import setup
 from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.progress import Note, Phase
-from pytest_dataloader.protocol.setup import OWN_HASH_SEED, Brief
+from pytest_dataloader.protocol.setup import OWN_HASH_SEED, ProcessSetup, TrainerSetup
 from pytest_dataloader.system import descriptors, openmp
 from pytest_dataloader.system.interpreter import make_importable
 from pytest_dataloader.system.shm import emulated
@@ -37,36 +43,36 @@ from pytest_dataloader.system.streams import flush_streams
 
 
 def _caveat(text: str) -> None:
-    probe.current().caveat(text)
+    current_reporter().caveat(text)
 
 
 def _use_folder(folder: str) -> None:
-    """multiprocessing then keeps its sockets where the warden removes them."""
+    """multiprocessing then keeps its sockets where the reaper removes them."""
     process: Any = multiprocessing.current_process()
     process._config["tempdir"] = folder
 
 
-def run_forked(job: Job, brief: Brief) -> NoReturn:
-    ticket = brief.ticket
+def run_forked(job: Job, brief: TrainerSetup) -> NoReturn:
+    setup = brief.setup
     repairs.shed_test_process()
-    _use_folder(ticket.folder)
+    _use_folder(setup.folder)
     chosen = job.chosen_start
     for module, effects in import_effects.behind(job.source, brief.effects):
         import_effects.set_filters_again(module, effects)
         if effects.chooses_start:
             chosen = multiprocessing.get_start_method(allow_none=True)
-    conditions.set_default_start(ticket.plan, chosen)
-    repairs.name_locks(ticket.plan, _caveat)
+    conditions.set_default_start(setup.plan, chosen)
+    repairs.name_locks(setup.plan, _caveat)
     if not brief.openmp_is_safe:
         torch.set_num_threads(1)
     # Only objects that the test built get the pool back.
     pool_is_lost = openmp.was_used and not sources.is_built(job.source)
-    ticket = replace(
-        ticket,
-        gpu=ticket.gpu and not torch_internals.cuda_is_lost_to_fork(),
+    setup = replace(
+        setup,
+        gpu=setup.gpu and not torch_internals.cuda_is_lost_to_fork(),
         lost_openmp=pool_is_lost or not brief.openmp_is_safe,
     )
-    _Trainer(job, replace(brief, ticket=ticket)).run()
+    _Trainer(job, replace(brief, setup=setup)).run()
 
 
 def run_fresh(path: str) -> NoReturn:
@@ -75,22 +81,22 @@ def run_fresh(path: str) -> NoReturn:
         del os.environ["PYTHONHASHSEED"]
     with open(path, "rb") as file:
         brief, preparation, chosen, data = pickle.load(file)
-    ticket: setup.Ticket = brief.ticket
-    _use_folder(ticket.folder)
-    make_importable(ticket.modules)
-    conditions.set_default_start(ticket.plan, None)
+    setup: ProcessSetup = brief.setup
+    _use_folder(setup.folder)
+    make_importable(setup.modules)
+    conditions.set_default_start(setup.plan, None)
     try:
         job = _unpack(preparation, data)
     except BaseException as error:
         reason = f"a new interpreter cannot load it ({type(error).__name__}: {error})"
-        Channel(ticket.folder).emit(Note("not_begun", reason.partition("\n")[0]))
+        Channel(setup.folder).emit(Note("not_begun", reason.partition("\n")[0]))
         os._exit(0)
     if chosen:
         multiprocessing.set_start_method(chosen, force=True)
-    if ticket.plan.plain:
-        Referee(job, ticket.plan, Channel(ticket.folder)).run()
-    if ticket.plan.forced_start:
-        repairs.name_locks(ticket.plan, _caveat)
+    if setup.plan.plain:
+        Referee(job, setup.plan, Channel(setup.folder)).run()
+    if setup.plan.forced_start:
+        repairs.name_locks(setup.plan, _caveat)
     _Trainer(job, brief).run()
 
 
@@ -108,25 +114,27 @@ def _unpack(preparation: dict[str, Any], data: bytes) -> Job:
 
 
 class _Trainer:
-    def __init__(self, job: Job, brief: Brief) -> None:
-        self._job, self._plan = job, brief.ticket.plan
-        folder = brief.ticket.folder
+    def __init__(self, job: Job, brief: TrainerSetup) -> None:
+        self._job, self._plan = job, brief.setup.plan
+        folder = brief.setup.folder
         resource_tracker.stand_in(folder, _caveat)
-        crew.skip_main_module()
+        worker_context.skip_main_module()
         if self._plan.backend == "emulated":
             emulated.begin(folder)
-        if brief.door is not None:
-            warm_spawn.use_door(brief.door, private_mount=self._plan.backend == "tmpfs")
-        join_run(brief.ticket)
-        self._probe = probe.current()
-        self._probe.slot.worker = -1
+        if brief.template_socket is not None:
+            warm_spawn.use_template(
+                brief.template_socket, private_mount=self._plan.backend == "tmpfs"
+            )
+        join_run(brief.setup)
+        self._reporter = current_reporter()
+        self._reporter.slot.worker = -1
         self._pacer = Pacer(brief.container)
         if limit := self._plan.settings.open_files:
             users = open_files.held_by(job.source)
             descriptors.set_limit(limit, [n for n in descriptors.open_now() if n not in users])
 
     def run(self) -> NoReturn:
-        self._probe.slot.enter(Phase.SOURCE)
+        self._reporter.slot.enter(Phase.SOURCE)
         with self._reporting():
             if self._job.prepare:
                 self._job.prepare()
@@ -138,7 +146,7 @@ class _Trainer:
 
     def _begin(self) -> None:
         generators.seed_globals(self._plan.settings.seed)
-        self._probe.note_memory_baseline()
+        self._reporter.note_memory_baseline()
 
     def _run_source(self) -> None:
         built_in_test = sources.is_built(self._job.source) and not self._plan.fresh
@@ -153,12 +161,12 @@ class _Trainer:
         roots = {"source": source}
         has_helpers = repairs.adopt_helpers(roots)
         if built_in_test:
-            self._probe.roots = {"dataset": sources.dataset_of(source)}
-            repairs.own_shared_tensors(self._probe.roots, has_helpers, _caveat)
+            self._reporter.roots = {"dataset": sources.dataset_of(source)}
+            repairs.own_shared_tensors(self._reporter.roots, has_helpers, _caveat)
             repairs.restore_openmp()
 
     def _run_script(self, source: Script) -> None:
-        plan, channel, focus = self._plan, self._probe.channel, self._job.focus
+        plan, channel, focus = self._plan, self._reporter.channel, self._job.focus
         observer = self._pacer if focus is None else PlainObserver(plan, channel)
         runner = script.Runner(plan, channel, observer, self._finish)
         if focus is not None:
@@ -167,7 +175,7 @@ class _Trainer:
         runner.run(source)
 
     def _take_over_from_script(self, loader: Any) -> NoReturn:
-        self._probe.emit(Note("restart"))
+        self._reporter.emit(Note("restart"))
         with self._reporting():
             loop = Loop(replace(self._job, focus=None), self._pacer, built_in_test=False)
             loop.run([sources.Loader(loader, loader)])
@@ -175,7 +183,7 @@ class _Trainer:
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
-        this = self._probe
+        this = self._reporter
         try:
             yield
             return
@@ -186,8 +194,8 @@ class _Trainer:
         except BaseException as error:
             # torch's handler raises for each worker that dies, wherever we happen to be.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            crew.report_deaths()
-            crew.report_bad_exits()
+            workers.report_deaths()
+            workers.report_bad_exits()
             phase = Phase.SAMPLER if self._came_from_sampler(error) else Phase(this.slot.phase)
             this.emit(Note("surfaced", this.failure(phase, error)))
             # While `error` keeps the workers alive, for the supervisor to look at.
@@ -202,14 +210,14 @@ class _Trainer:
         return any(owner is each for owner in owners for each in samplers if each is not None)
 
     def _finish(self) -> NoReturn:
-        self._probe.slot.enter(Phase.CALLBACK)
+        self._reporter.slot.enter(Phase.CALLBACK)
         if not isinstance(self._job.source, Script):
             # Those that the source registered, such as the removal of a temporary folder.
             atexit._run_exitfuncs()
-        self._probe.emit(Note("finished", True))
+        self._reporter.emit(Note("finished", True))
         self._leave()
 
     def _leave(self) -> NoReturn:
-        self._probe.slot.enter(Phase.DONE)
+        self._reporter.slot.enter(Phase.DONE)
         flush_streams()
         os._exit(0)

@@ -11,15 +11,15 @@ import select
 import socket
 from typing import Any
 
-from pytest_dataloader.protocol.warm_requests import NUMBER, Order
+from pytest_dataloader.protocol.warm_requests import NUMBER, WorkerRequest
 
 #: In a trainer: the socket to ask through, and whether workers must join its namespace.
-_door: tuple[int, bool] | None = None
+_template_socket: tuple[int, bool] | None = None
 
 
-def use_door(descriptor: int, private_mount: bool) -> None:
-    global _door
-    _door = descriptor, private_mount
+def use_template(descriptor: int, private_mount: bool) -> None:
+    global _template_socket
+    _template_socket = descriptor, private_mount
 
 
 class Popen(multiprocessing.popen_spawn_posix.Popen):
@@ -32,17 +32,17 @@ class Popen(multiprocessing.popen_spawn_posix.Popen):
             util.spawnv_passfds = real
 
     def _order(self, program: Any, command: list[str], passed: list[int]) -> int:
-        assert _door
+        assert _template_socket
         self._line, theirs = socket.socketpair()
-        with theirs, socket.socket(fileno=os.dup(_door[0])) as door:
-            socket.send_fds(door, [b"w"], [theirs.fileno()])
-        order = Order(
+        with theirs, socket.socket(fileno=os.dup(_template_socket[0])) as template_socket:
+            socket.send_fds(template_socket, [b"w"], [theirs.fileno()])
+        order = WorkerRequest(
             command[command.index("-c") + 1],
             sorted({1, 2, *passed}),
             os.getcwd(),
             dict(os.environ),
             resource.getrlimit(resource.RLIMIT_NOFILE),
-            os.getpid() if _door[1] else None,
+            os.getpid() if _template_socket[1] else None,
         )
         data = pickle.dumps(order)
         self._line.sendall(NUMBER.pack(len(data)) + data)

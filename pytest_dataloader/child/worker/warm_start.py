@@ -10,9 +10,9 @@ import socket
 import sys
 from typing import NoReturn
 
-from pytest_dataloader.child.taps import probe
+from pytest_dataloader.child.taps import reporter
 from pytest_dataloader.child.worker import warm_exit
-from pytest_dataloader.protocol.warm_requests import NUMBER, Order
+from pytest_dataloader.protocol.warm_requests import NUMBER, WorkerRequest
 from pytest_dataloader.system.shm import tmpfs
 from pytest_dataloader.system.streams import flush_streams
 
@@ -38,13 +38,13 @@ def _become_worker(line: socket.socket) -> NoReturn:
         sys.exit(code)
     leaving.run_python_hooks()
     flush_streams()
-    probe.exit_now(code)
+    reporter.exit_now(code)
 
 
-def _take_order(line: socket.socket) -> Order:
+def _take_order(line: socket.socket) -> WorkerRequest:
     """Reads the order, and puts its descriptors at the numbers that they have in the trainer."""
     (size,) = NUMBER.unpack(line.recv(NUMBER.size, socket.MSG_WAITALL))
-    order: Order = pickle.loads(line.recv(size, socket.MSG_WAITALL))
+    order: WorkerRequest = pickle.loads(line.recv(size, socket.MSG_WAITALL))
     above = max(order.descriptors) + 1
     waiting = []
     for _ in order.descriptors:

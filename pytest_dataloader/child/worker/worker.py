@@ -12,35 +12,36 @@ from typing import Any
 
 import torch.utils.data
 
-from pytest_dataloader.child.taps import probe
+from pytest_dataloader.child.taps import reporter
 from pytest_dataloader.child.taps.install import join_run
+from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.compat import loader_hooks
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.objects.exceptions import current_stack
-from pytest_dataloader.protocol import setup
 from pytest_dataloader.protocol.progress import Note, Phase
+from pytest_dataloader.protocol.setup import ProcessSetup
 from pytest_dataloader.system import descriptors
 
 _for_life = contextlib.ExitStack()
 
 
-def boot(ticket: setup.Ticket) -> None:
+def boot(setup: ProcessSetup) -> None:
     """Runs first in a spawned worker, before the main module or the dataset is loaded."""
-    join_run(ticket)
-    if limit := ticket.plan.settings.open_files:
-        descriptors.set_limit(limit, own=probe.current().descriptors)
-    if ticket.in_script:
+    join_run(setup)
+    if limit := setup.plan.settings.open_files:
+        descriptors.set_limit(limit, own=current_reporter().descriptors)
+    if setup.in_script:
         _stop_unguarded_script()
 
 
 def _stop_unguarded_script() -> None:
     def iterate(loader: Any, real: Callable[[], Any]) -> Any:
-        this = probe.current()
+        this = current_reporter()
         importing = getattr(multiprocessing.current_process(), "_inheriting", False)
         if importing and (loader.num_workers or this.plan.settings.workers):
             frames = [frame for frame in current_stack() if origin_of(frame.file) == "user"]
             this.emit(Note("unguarded", frames[0]))
-            probe.exit_now(1)
+            reporter.exit_now(1)
         return real()
 
     _for_life.enter_context(loader_hooks.hooked("__iter__", iterate))
@@ -63,10 +64,10 @@ def _seed_without_stack() -> None:
     torch.manual_seed = once
 
 
-def run(ticket: setup.Ticket, loop: Callable[[], None]) -> None:
-    if not probe.is_attached():
-        join_run(ticket)
-    this = probe.current()
+def run(setup: ProcessSetup, loop: Callable[[], None]) -> None:
+    if not reporter.is_attached():
+        join_run(setup)
+    this = current_reporter()
     collections = _full_collections()
     this.slot.enter(Phase.INIT)
     _seed_without_stack()
@@ -77,7 +78,7 @@ def run(ticket: setup.Ticket, loop: Callable[[], None]) -> None:
     except BaseException:
         # Already reported. Its traceback would only show our own frames.
         sys.exit(1)
-    if ticket.start == "fork":
+    if setup.start == "fork":
         _name_blind_spots(this, collections)
     if this.plan.measure_memory:
         this.report_memory()
@@ -88,9 +89,9 @@ def _full_collections() -> int:
     return int(gc.get_stats()[-1]["collections"])
 
 
-def _name_blind_spots(this: probe.Probe, collections_before: int) -> None:
+def _name_blind_spots(this: reporter.Reporter, collections_before: int) -> None:
     """Says where this worker did something that a repair of its trainer may have made harmless."""
-    if this.ticket.lost_openmp and torch.get_num_threads() > 1:
+    if this.setup.lost_openmp and torch.get_num_threads() > 1:
         this.caveat(
             "a forked worker uses several threads, and hangs if its trainer has used OpenMP; that "
             "cannot be told in a fork of the test process, so set trainer=fresh"
@@ -111,7 +112,7 @@ class ReportingInit:
         self.function = function
 
     def __call__(self, worker_id: int) -> None:
-        this = probe.current()
+        this = current_reporter()
         this.catch_crashes()
         try:
             self.function(worker_id)

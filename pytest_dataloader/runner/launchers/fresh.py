@@ -18,8 +18,8 @@ from pytest_dataloader.child.trainer import trainer
 from pytest_dataloader.objects import pickles
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.objects.graph import is_tensor, walk
-from pytest_dataloader.protocol import setup
 from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.setup import TrainerSetup
 from pytest_dataloader.runner import gpu
 from pytest_dataloader.system import processes
 from pytest_dataloader.system.interpreter import python_command
@@ -32,9 +32,9 @@ class CannotStart(Exception):
     """The job cannot be given to a new interpreter. The message says why."""
 
 
-def entry(job: Job, brief: setup.Brief, deadline: float | None) -> Callable[[], NoReturn]:
+def entry(job: Job, brief: TrainerSetup, deadline: float | None) -> Callable[[], NoReturn]:
     """Writes the job to a file, and returns a function that turns a process into its trainer."""
-    path = os.path.join(brief.ticket.folder, "job")
+    path = os.path.join(brief.setup.folder, "job")
     preparation = _preparation()
 
     def write() -> str:
@@ -47,14 +47,14 @@ def entry(job: Job, brief: setup.Brief, deadline: float | None) -> Callable[[], 
         return ""
 
     def enter() -> NoReturn:
-        if brief.door is not None:
-            os.set_inheritable(brief.door, True)
+        if brief.template_socket is not None:
+            os.set_inheritable(brief.template_socket, True)
         if "PYTHONHASHSEED" not in os.environ:
             os.environ.update({"PYTHONHASHSEED": _HASH_SEED, setup.OWN_HASH_SEED: "1"})
         code = f"import {trainer.__name__} as trainer; trainer.run_fresh(sys.argv[1])"
         os.execv(sys.executable, python_command(code, path))
 
-    seconds = max(15.0, brief.ticket.plan.settings.stall)
+    seconds = max(15.0, brief.setup.plan.settings.stall)
     if deadline:
         seconds = min(seconds, (deadline - time.monotonic()) / 2)
     # Pickling reads all of the user's data, so it may crash or hang just as loading did. But a

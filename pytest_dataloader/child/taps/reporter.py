@@ -19,7 +19,7 @@ from pytest_dataloader.protocol.batches import Batch, ShmFull
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.faults import CudaUse, Failure
 from pytest_dataloader.protocol.progress import Note, Phase
-from pytest_dataloader.protocol.setup import Ticket
+from pytest_dataloader.protocol.setup import ProcessSetup
 from pytest_dataloader.protocol.signals import DUMP_STACK, REPORT_MEMORY
 from pytest_dataloader.protocol.usage import Holding, MemoryUse
 from pytest_dataloader.system import memory
@@ -27,19 +27,19 @@ from pytest_dataloader.system import memory
 exit_now = os._exit
 
 
-class Probe:
-    def __init__(self, ticket: Ticket, channel: Channel) -> None:
-        self.ticket, self.plan, self.channel = ticket, ticket.plan, channel
+class Reporter:
+    def __init__(self, setup: ProcessSetup, channel: Channel) -> None:
+        self.setup, self.plan, self.channel = setup, setup.plan, channel
         self.emit = channel.emit
-        self.in_worker = ticket.slot != TRAINER
-        self.slot = channel.slot(ticket.slot)
+        self.in_worker = setup.slot != TRAINER
+        self.slot = channel.slot(setup.slot)
         self.pid = self.slot.pid = os.getpid()
         self.sharing = sharing.Sharing(channel, self.plan, self._report_full)
         #: The user's objects that this process loads from, by name.
         self.roots: dict[str, Any] = {}
         #: The record of the batch that was made last and is not yet queued.
         self.made: Batch | None = None
-        self._stack = os.open(channel.path(f"stack-{ticket.slot}"), os.O_CREAT | os.O_WRONLY)
+        self._stack = os.open(channel.path(f"stack-{setup.slot}"), os.O_CREAT | os.O_WRONLY)
         os.ftruncate(self._stack, 0)
         self._baseline: int | None = None
         self._held_before: tuple[Holding, ...] = ()
@@ -80,7 +80,7 @@ class Probe:
     def report_cuda(self, batch: Any, indices: tuple[Any, ...]) -> None:
         if self.in_worker and (watcher := cuda.watcher):
             on_gpu, frames = watcher.field_on_gpu(batch), watcher.first_use
-            if on_gpu or (frames and self.ticket.start == "fork"):
+            if on_gpu or (frames and self.setup.start == "fork"):
                 self.emit(
                     CudaUse(self.slot.place, frames or (), on_gpu, indices, watcher.simulated)
                 )
@@ -112,45 +112,45 @@ class Probe:
         self.emit(Note("caveats", text))
 
 
-_current: Probe | None = None
+_current: Reporter | None = None
 
 
-def current() -> Probe:
+def current_reporter() -> Reporter:
     assert _current, "this process is not part of a run"
     return _current
 
 
 def is_attached() -> bool:
-    """A fork has its parent's probe, and none of its own."""
+    """A fork has its parent's reporter, and none of its own."""
     return _current is not None and _current.pid == os.getpid()
 
 
-def attach(ticket: Ticket) -> bool:
-    """Makes this process's probe. True if the process is new, and has no hooks from a parent."""
+def attach(setup: ProcessSetup) -> bool:
+    """Makes this process's reporter. True if the process is new, and has no hooks from a parent."""
     global _current
     inherited = _current
-    _current = Probe(ticket, inherited.channel if inherited else Channel(ticket.folder))
-    cuda.watch(ticket.plan.settings.cuda, ticket.gpu, _note_simulation)
+    _current = Reporter(setup, inherited.channel if inherited else Channel(setup.folder))
+    cuda.watch(setup.plan.settings.cuda, setup.gpu, _note_simulation)
     if inherited:
         inherited.close()
         return False
-    sharing.install(ticket.plan, lambda: current().sharing)
-    os._exit = lambda code: current().exit_with_stack(code)  # type: ignore[assignment]
+    sharing.install(setup.plan, lambda: current_reporter().sharing)
+    os._exit = lambda code: current_reporter().exit_with_stack(code)  # type: ignore[assignment]
     sys.excepthook = _report_uncaught
     return True
 
 
 def _note_simulation() -> None:
-    current().emit(Note("cuda_was_simulated", True))
+    current_reporter().emit(Note("cuda_was_simulated", True))
 
 
 def _report_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
     """Hears of errors in a spawned worker's start-up, and in multiprocessing's own threads."""
-    probe = current()
+    reporter = current_reporter()
     with contextlib.suppress(Exception):
-        booting = probe.slot.phase == Phase.BOOT
-        failure = probe.failure(Phase.BOOT if booting else Phase.THREAD, error)
+        booting = reporter.slot.phase == Phase.BOOT
+        failure = reporter.failure(Phase.BOOT if booting else Phase.THREAD, error)
         if booting or failure.descriptors:
-            probe.emit(failure)
+            reporter.emit(failure)
             return
     sys.__excepthook__(kind, error, traceback)

@@ -15,17 +15,17 @@ from pytest_dataloader.plugin import RUNS, modules, options
 from pytest_dataloader.plugin.collection import deadline_of, outside_timeout
 from pytest_dataloader.plugin.summary import TERMINAL
 from pytest_dataloader.protocol.job import Job
-from pytest_dataloader.protocol.samples import Prints
+from pytest_dataloader.protocol.samples import Fingerprints
 from pytest_dataloader.report import data
 from pytest_dataloader.report.progress import status_line
 from pytest_dataloader.runner import baseline
 from pytest_dataloader.runner.cell import examine
-from pytest_dataloader.runner.supervisor import Host
+from pytest_dataloader.runner.supervisor import Caller
 
-_KNOWN = pytest.StashKey[tuple[str, dict[int, dict[str, Prints]]]]()
+_KNOWN = pytest.StashKey[tuple[str, dict[int, dict[str, Fingerprints]]]]()
 
 
-class Bench:
+class ItemRunner:
     def __init__(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
         self.item, self._config = item, item.config
@@ -38,25 +38,25 @@ class Bench:
         return replace(job, modules=files, prepare=prepare, chosen_start=baseline.chosen_start())
 
     @contextlib.contextmanager
-    def host(self, label: str, *, quiet: bool = False) -> Iterator[Host]:
+    def caller(self, label: str, *, quiet: bool = False) -> Iterator[Caller]:
         with status_line(self._config.stash.get(TERMINAL, None), label) as progress:
-            yield Host(deadline_of(self.item), progress, relay_output=not quiet)
+            yield Caller(deadline_of(self.item), progress, relay_output=not quiet)
 
     def run(self, job: Job, cell: Cell, test: str, *, quiet: bool = False) -> Result:
         __tracebackhide__ = True
-        with self.host(cell.id, quiet=quiet) as host:
-            host = replace(host, known=self._known(test))
-            examined = examine(self.complete(job), cell, self.settings, host)
+        with self.caller(cell.id, quiet=quiet) as caller:
+            caller = replace(caller, known=self._known(test))
+            examined = examine(self.complete(job), cell, self.settings, caller)
         examined.result.nodeid = str(self.item.nodeid)
         folder = self._config.stash[options.CHOSEN].outputs.get("repro")
         if folder and examined.result.findings:
             from pytest_dataloader.repro.make import reproduce
 
-            with outside_timeout(self.item), self.host("reproducer", quiet=True) as host:
-                reproduce(examined, test, folder, self._config.invocation_params.dir, host)
+            with outside_timeout(self.item), self.caller("reproducer", quiet=True) as caller:
+                reproduce(examined, test, folder, self._config.invocation_params.dir, caller)
         return examined.result
 
-    def _known(self, test: str) -> dict[str, Prints]:
+    def _known(self, test: str) -> dict[str, Fingerprints]:
         """For this call of this test. Only the latest test's are kept."""
         self._calls += 1
         if self._config.stash.get(_KNOWN, (None,))[0] != test:

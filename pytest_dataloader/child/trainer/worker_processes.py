@@ -1,0 +1,94 @@
+"""The process objects that torch gets for its workers, one class for each start method.
+
+The trainer starts them. Only `run` is called in the worker, and it hands over at once.
+"""
+
+from __future__ import annotations
+
+import multiprocessing.connection
+import multiprocessing.context as contexts
+import multiprocessing.spawn
+from typing import Any
+
+from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.child.trainer import warm_spawn
+from pytest_dataloader.child.worker import worker
+from pytest_dataloader.objects.pickles import find_culprits
+from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.protocol.setup import ProcessSetup
+
+
+class _Boot:
+    """Travels with multiprocessing's preparation data, and starts the reporter when unpickled."""
+
+    def __init__(self, setup: ProcessSetup) -> None:
+        self._ticket = setup
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return worker.boot, (self._ticket,)
+
+
+class WorkerProcess(multiprocessing.process.BaseProcess):
+    setup: ProcessSetup
+
+    def start(self) -> None:
+        this = current_reporter()
+        real = multiprocessing.spawn.get_preparation_data
+        setattr(  # noqa: B010
+            multiprocessing.spawn,
+            "get_preparation_data",
+            lambda name: {**real(name), "dataloader": _Boot(self.setup)},
+        )
+        outer = Phase(this.slot.phase)
+        this.slot.enter(Phase.START)
+        try:
+            super().start()
+        except Exception as error:
+            pickled = self.setup.start != "fork"
+            roots = {name: root for name, root in this.roots.items() if name != "loader"}
+            culprits = find_culprits(roots, error) if pickled else ()
+            this.report(Phase.START, error, culprits=culprits)
+            raise
+        finally:
+            multiprocessing.spawn.get_preparation_data = real
+            this.slot.enter(outer)
+        this.channel.slot(self.setup.slot).pid = self.pid
+
+    def run(self) -> None:
+        worker.run(self.setup, super().run)
+
+    def terminate(self) -> None:
+        if self.is_alive():
+            current_reporter().channel.slot(self.setup.slot).dismissed = True
+        super().terminate()
+
+
+class _Forked(WorkerProcess, contexts.ForkProcess):
+    pass
+
+
+class _Spawned(WorkerProcess, contexts.SpawnProcess):
+    pass
+
+
+class _Served(WorkerProcess, contexts.ForkServerProcess):
+    pass
+
+
+class _Warm(_Spawned):
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        return warm_spawn.Popen(process)
+
+
+class _Foreign(WorkerProcess):
+    """A worker of another library's context, such as loky's, which launches it in its own way."""
+
+    _start_method = None
+
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        return vars(process).pop("launch")(process)
+
+
+_KINDS: dict[str, type[WorkerProcess]] = {"fork": _Forked, "spawn": _Spawned, "forkserver": _Served}
