@@ -24,8 +24,8 @@ def run(
     """Runs every cell, and returns the results whatever they hold."""
     __tracebackhide__ = True
     chosen = Settings().updated(settings)
+    from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.runner.cell import examine
-    from pytest_dataloader.runner.supervisor import Caller
 
     job, caller = Job(source, dict(loader_args or {}), before_epoch, step, keep), Caller()
     return [examine(job, cell, chosen, caller).result for cell in cells_of(chosen)]
@@ -52,7 +52,7 @@ def check(
 def size(source: Any, loader_args: Mapping[str, Any] | None = None, **settings: Any) -> Sizing:
     """Measures the /dev/shm that a loader needs; and, given `shm`, the settings that fit it."""
     chosen = Settings().updated(settings)
-    from pytest_dataloader.runner.supervisor import Caller
+    from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.sizing.measure import size_all
 
     return size_all(Job(source, dict(loader_args or {})), chosen, Caller())

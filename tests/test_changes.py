@@ -1,6 +1,7 @@
 """The plugin's changes to a process reach no further than they must."""
 
 import atexit
+import logging
 import multiprocessing
 import os
 import pkgutil
@@ -264,3 +265,11 @@ def test_the_fix_for_a_lock_of_the_wrong_context(run):
     assert 'get_context("spawn")' in broken.findings[0].text
     assert broken.findings[0].culprits == ["dataset.args[0]._lock"]
     assert run(lambda: source("spawn"), "spawn", step=int).steps == list(range(8))
+
+
+def test_log_records_are_not_kept(run, caplog):
+    def logs(_):
+        logging.getLogger().warning("a record")
+        return len(caplog.records)
+
+    assert run(range(1), "main", step=logs).steps == [0]

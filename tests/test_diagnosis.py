@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_dataloader.checks.loud import diagnose
+from pytest_dataloader.checks.judge import cause as diagnose
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.places import ErrorInfo, Place

@@ -19,10 +19,10 @@ from pytest_dataloader.child.trainer import repairs
 from pytest_dataloader.model.cell import cells_of
 from pytest_dataloader.model.codes import COMPARED
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.job import Job, Surroundings
 from pytest_dataloader.runner import baseline
+from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import examine
-from pytest_dataloader.runner.supervisor import Caller
 from pytest_dataloader.system import openmp
 
 pytestmark = [
@@ -37,7 +37,7 @@ def run_by_default(source, start, **settings):
     """As a test with no `start` setting runs this cell, so that the code's own choice stands."""
     chosen = Settings().updated({"spawn": "warm", "ignore": COMPARED, **settings})
     (cell,) = (each for each in cells_of(chosen) if each.id == start)
-    job = Job(source, chosen_start=baseline.chosen_start())
+    job = Job(source, surroundings=Surroundings(chosen_start=baseline.chosen_start()))
     return examine(job, cell, chosen, Caller()).result
 
 
@@ -102,7 +102,9 @@ def test_a_loader_built_in_the_test_gets_the_same_verdict(as_in_a_test_with_dl, 
 def test_a_repair_that_reaches_too_far_is_caught(monkeypatch):
     """One thread in the trainer hides the workers' hang, but not from the referee."""
     shed = repairs.shed_test_process
-    monkeypatch.setattr(repairs, "shed_test_process", lambda: (shed(), torch.set_num_threads(1)))
+    monkeypatch.setattr(
+        repairs, "shed_test_process", lambda filters: (shed(filters), torch.set_num_threads(1))
+    )
     skip_if_torch_differs("threaded_workers_after_openmp")
     case = aimed.LOADERS["threaded_workers_after_openmp"]
     result = run_by_default(case.build, "fork", confirm=True, **case.settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_dataloader.checks import text
+from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.faults import ProcessState
@@ -21,6 +22,7 @@ def _can_be_noticed(trace: Trace, state: ProcessState) -> bool:
     return state.worker > 0 and not info.persistent
 
 
+@on_trace(75, "worker-crash")
 def died_leaving(trace: Trace) -> Finding | None:
     noticed = bool(trace.surfaced and text.says(trace.surfaced.error, _NOTICED))
     dead = [state for state in trace.died_leaving if noticed or _can_be_noticed(trace, state)]
@@ -37,6 +39,7 @@ def died_leaving(trace: Trace) -> Finding | None:
         "Fix: An exit hook or a finalizer failed. Close what the worker opened, before it leaves.",
         worker=state.worker,
         without_workers=False,
+        basis="observed" if noticed else "predicted",
         _status=state.code,
     )
 

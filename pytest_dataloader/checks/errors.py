@@ -6,7 +6,8 @@ import linecache
 import re
 from typing import Any
 
-from pytest_dataloader.checks import handles, text
+from pytest_dataloader.checks import faults, handles, text
+from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import ErrorInfo
@@ -72,6 +73,16 @@ def _usual_cure(failure: Failure) -> str:
     return f"Fix: {_USUAL_CURES[failure.phase]}"
 
 
+#: The errors that may also occur with no workers.
+_ALSO_ALONE = (
+    "dataset-error",
+    "collate-error",
+    "sampler-error",
+    "traceback-lost",
+    "missing-samples",
+)
+
+
 def reached_loop(error: ErrorInfo, trace: Trace) -> bool:
     """Whether the place that raised is in what the loop caught, as a frame or in torch's text."""
     frames = [frame for frame in error.frames if origin_of(frame.file) != "plugin"]
@@ -82,7 +93,11 @@ def reached_loop(error: ErrorInfo, trace: Trace) -> bool:
     return any(frames[-1] in each.frames or quoted in each.message for each in chain)
 
 
-def raised(trace: Trace, failure: Failure) -> Finding:
+@on_trace(60, *_ALSO_ALONE, "worker-init-error", tried_alone=_ALSO_ALONE)
+def raised(trace: Trace) -> Finding | None:
+    failure = faults.first_met(trace)
+    if not (isinstance(failure, Failure) and failure.phase in faults.USERS_CODE):
+        return None
     error, worker = failure.error, failure.place.worker
     reached = reached_loop(error, trace)
     facts: dict[str, Any] = {
@@ -93,6 +108,8 @@ def raised(trace: Trace, failure: Failure) -> Finding:
         "_request": failure.request,
         "_place": failure.place,
     }
+    if failure.phase == Phase.INIT:
+        facts["without_workers"] = False
     subject = text.subject(trace, failure.indices)
     code, who = {
         Phase.FETCH: ("dataset-error", subject),
@@ -170,8 +187,12 @@ def _lost(trace: Trace, failure: Failure, sentence: str, facts: dict[str, Any]) 
     )
 
 
-def unexplained(trace: Trace, failure: Failure) -> Finding:
-    """An error that the loop caught, and that no reporter had reported."""
+@on_trace(80, "source-error", "dataset-error", tried_alone=("dataset-error",))
+def unexplained(trace: Trace) -> Finding | None:
+    """An error that the loop caught, and that no tap had reported."""
+    failure = trace.surfaced or next(iter(faults.counted(trace)), None)
+    if not failure:
+        return None
     error = failure.error
     code, who = "source-error", "the code around the loader"
     if text.says(error, r"Caught \w+ in DataLoader worker process"):
@@ -196,6 +217,7 @@ def unexplained(trace: Trace, failure: Failure) -> Finding:
     )
 
 
+@on_trace(90, "missing-samples")
 def short_batch(trace: Trace) -> Finding | None:
     """`__getitems__` that returns a sample for each index at times, and fewer at others."""
     counted = sorted((b for b in trace.batches if b.returned is not None), key=lambda b: b.place)

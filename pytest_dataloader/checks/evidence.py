@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.protocol.plan import Experiment, Pass, Record
+from pytest_dataloader.protocol.programs import Experiment, Pass, Record
 from pytest_dataloader.protocol.samples import Fingerprints, Samples
 
 #: A field must differ at this many places before its sameness elsewhere means anything.

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from pytest_dataloader.checks import evidence as ev
 from pytest_dataloader.checks import mismatch, randomness, stale
+from pytest_dataloader.checks.registry import on_extra_runs
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.protocol.plan import Experiment, Pass, Record, Request
+from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Request
 from pytest_dataloader.protocol.samples import Samples
 
 _ALL = Record(indexed=10**6, streamed=0)
@@ -28,6 +29,18 @@ def _request(trace: Trace, event: Samples, most: int | None = None) -> Request:
     return event.request if whole else list(event.indices[:most])
 
 
+def _has_indexed_workers(real: Trace) -> bool:
+    return bool(real.plan.record and real.loader.workers) and not real.loader.stream
+
+
+@on_extra_runs(
+    20,
+    "stale-worker-state",
+    "duplicate-randomness",
+    "frozen-randomness",
+    "data-mismatch",
+    applies=_has_indexed_workers,
+)
 def check(real: Trace, extra_runs: ev.ExtraRuns, caveats: list[str]) -> Iterator[Finding | None]:
     epochs = ev.epochs_of(real)
     if not epochs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pytest_dataloader.checks import memory_fixes, text
+from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.units import show_size
@@ -49,6 +50,7 @@ def _blame_growth(trace: Trace, use: MemoryUse, allowed: int) -> _Blame | None:
     return None
 
 
+@on_trace(21, "worker-memory")
 def worker_grew(trace: Trace) -> Finding | None:
     limit = trace.plan.settings.worker_memory
     uses = [use for use in trace.memory.values() if use.worker >= 0]
@@ -65,6 +67,7 @@ def worker_grew(trace: Trace) -> Finding | None:
         text.block(*_usage(trace)),
         *parts,
         worker=worst.worker,
+        basis="predicted",
         culprits=culprits,
     )
 
@@ -100,6 +103,7 @@ def _blame_holding(trace: Trace, excess: int, total: int) -> _Blame | None:
     ], [largest.path]
 
 
+@on_trace(20, "memory-limit")
 def over_limit(trace: Trace) -> Finding | None:
     peak, limit = trace.memory_peak, trace.plan.memory_limit
     if not (trace.over_memory and peak and limit):
@@ -120,5 +124,6 @@ def over_limit(trace: Trace) -> Finding | None:
         text.block(*_usage(trace)),
         "It is the memory limit that was hit, so a larger /dev/shm does not help.",
         *paragraphs,
+        basis="predicted",
         culprits=culprits,
     )

@@ -9,7 +9,7 @@ from pytest_dataloader.checks import evidence as ev
 from pytest_dataloader.checks import handles, text
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.protocol.plan import Experiment, Pass
+from pytest_dataloader.protocol.programs import Experiment, Pass
 from pytest_dataloader.protocol.samples import Fingerprints
 
 
@@ -77,7 +77,7 @@ class Comparison:
     def _again(
         self, experiment: Experiment, *, shaken: bool = False, start: str = "main"
     ) -> list[Fingerprints]:
-        passes = self._plan.passes or ()
+        passes = self._plan.replay.passes
         if shaken:
             seed = self._plan.settings.seed + ev.OTHER_SEED
             passes = tuple(Pass(each.epoch, (each.order or ())[::-1], seed) for each in passes)

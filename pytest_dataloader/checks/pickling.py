@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from pytest_dataloader.checks import handles, paths, text
+from pytest_dataloader.checks import faults, handles, paths, text
+from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.model.result import Finding
@@ -73,7 +74,14 @@ def _made_in_worker(culprits: list[str]) -> list[str]:
     return parts
 
 
-def not_sent_to_worker(trace: Trace, failure: Failure) -> Finding:
+@on_trace(52, "unpicklable-state", "unpicklable-callable")
+def not_sent_to_worker(trace: Trace) -> Finding | None:
+    failure = faults.in_phase(trace, Phase.START)
+    if not failure or trace.start == "fork":
+        return None
+    if "builtins.OSError" in failure.error.bases and not failure.culprits:
+        # The system refused to start the process, and pickling had no part in that.
+        return None
     culprits = failure.culprits
     what = culprits[0].path if culprits else "the dataset"
     more = f" and {len(culprits) - 1} more" if culprits[1:] else ""
@@ -93,7 +101,10 @@ def not_sent_to_worker(trace: Trace, failure: Failure) -> Finding:
     )
 
 
-def not_rebuilt_in_worker(trace: Trace, failure: Failure) -> Finding:
+@on_trace(51, "unpicklable-state")
+def not_rebuilt_in_worker(trace: Trace) -> Finding | None:
+    if not (failure := faults.in_phase(trace, Phase.BOOT)):
+        return None
     error = failure.error
     cure = "Mend the import or the __setstate__, __reduce__ or constructor that is named above."
     code = None
@@ -128,7 +139,14 @@ def not_rebuilt_in_worker(trace: Trace, failure: Failure) -> Finding:
     )
 
 
-def unguarded(trace: Trace, line: Frame | None) -> Finding:
+@on_trace(50, "missing-main-guard")
+def unguarded(trace: Trace) -> Finding | None:
+    line: Frame | None = trace.unguarded
+    if not line:
+        failure = faults.in_phase(trace, Phase.BOOT)
+        if not (failure and text.says(failure.error, "bootstrapping phase")):
+            return None
+        line = next(iter(text.own_frames(failure.error.frames)), None)
     return text.finding(
         "missing-main-guard",
         trace,
@@ -141,7 +159,22 @@ def unguarded(trace: Trace, line: Frame | None) -> Finding:
     )
 
 
-def message_lost(trace: Trace, failure: Failure) -> Finding:
+@on_trace(61, "unpicklable-batch", "sampler-error")
+def not_sent_through_queue(trace: Trace) -> Finding | None:
+    first = faults.first_met(trace)
+    if isinstance(first, Failure) and first.phase == Phase.SEND:
+        return _message_lost(trace, first)
+    return None
+
+
+@on_trace(63, "unpicklable-batch", "sampler-error")
+def not_rebuilt_from_queue(trace: Trace) -> Finding | None:
+    """A worker's death also fails the receiver, so this comes after the check for a crash."""
+    failure = faults.in_phase(trace, Phase.RECEIVE)
+    return _message_lost(trace, failure) if failure else None
+
+
+def _message_lost(trace: Trace, failure: Failure) -> Finding:
     """A batch or an index that failed in a queue."""
     error, worker, culprits = failure.error, failure.place.worker, failure.culprits
     sending = failure.phase == Phase.SEND

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import signal
 
-from pytest_dataloader.checks import text
+from pytest_dataloader.checks import faults, text
+from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.faults import CudaUse, ProcessState
@@ -49,7 +50,11 @@ def _doing(trace: Trace, state: ProcessState) -> str:
     return _DOING.get(state.phase, "between batches")
 
 
-def crash(trace: Trace, state: ProcessState) -> Finding:
+@on_trace(62, "worker-crash", tried_alone=("worker-crash",))
+def crash(trace: Trace) -> Finding | None:
+    state = faults.first_met(trace)
+    if not isinstance(state, ProcessState):
+        return None
     cure = _NATIVE_CURE
     if (state.code or 0) >= 0 and state.code is not None:
         cure = "Something ended the process with os._exit() or C's exit(). Raise an error instead."
@@ -71,7 +76,10 @@ def crash(trace: Trace, state: ProcessState) -> Finding:
     )
 
 
-def hang(trace: Trace) -> Finding:
+@on_trace(70, "hang", tried_alone=("hang",))
+def hang(trace: Trace) -> Finding | None:
+    if not (trace.stuck or trace.stalled_for):
+        return None
     stuck = sorted(trace.stuck, key=lambda state: (state.worker < 0, state.place))
     first = stuck[0] if stuck else ProcessState(-1, Phase.LOOP)
     waited = f"{trace.stalled_for:.1f} s" if trace.stalled_for else "the loader's timeout"
@@ -96,6 +104,7 @@ def hang(trace: Trace) -> Finding:
     )
 
 
+@on_trace(40, "cuda-in-worker")
 def cuda(trace: Trace) -> Finding | None:
     uses = trace.cuda or [
         CudaUse(each.place, each.error.frames, None, each.indices, simulated=False)
@@ -126,5 +135,7 @@ def cuda(trace: Trace) -> Finding | None:
         indices=list(use.indices),
         worker=use.place.worker,
         culprits=[use.field] if use.field else [],
+        basis="observed" if trace.failures and not trace.cuda_was_simulated else "predicted",
+        surfaced_as="no error, since CUDA was simulated" if use.simulated else None,
         without_workers=False,
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from pytest_dataloader.checks import text
+from pytest_dataloader.checks import faults, text
+from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.units import count
@@ -57,8 +58,9 @@ def _cure_for_files(trace: Trace, failure: Failure) -> list[str]:
     ]
 
 
-def out_of_files(trace: Trace, failures: list[Failure]) -> Finding | None:
-    at_limit = list(filter(_is_out_of_files, failures))
+@on_trace(30, "open-files-exhausted", tried_alone=("open-files-exhausted",))
+def out_of_files(trace: Trace) -> Finding | None:
+    at_limit = list(filter(_is_out_of_files, faults.with_surfaced(trace)))
     if not at_limit:
         return None
     failure = next((each for each in at_limit if each.descriptors), at_limit[0])
@@ -85,7 +87,9 @@ def out_of_files(trace: Trace, failures: list[Failure]) -> Finding | None:
     )
 
 
-def out_of_mappings(trace: Trace, failures: list[Failure]) -> Finding | None:
+@on_trace(31, "memory-limit")
+def out_of_mappings(trace: Trace) -> Finding | None:
+    failures = faults.with_surfaced(trace)
     failure = next((each for each in failures if text.says(each.error, _OUT_OF_MAPPINGS)), None)
     if not failure:
         return None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pytest_dataloader.checks import text
+from pytest_dataloader.checks import faults, text
 from pytest_dataloader.checks.demand import NCCL_NOTE, Demand, describe_field
+from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.units import MIB, PAGE, count, show_size
@@ -38,8 +39,9 @@ def _system_message(trace: Trace, failures: list[Failure]) -> str | None:
     return None
 
 
-def exhausted(trace: Trace, failures: list[Failure]) -> Finding | None:
-    if not (message := _system_message(trace, failures)):
+@on_trace(10, "shm-exhausted")
+def exhausted(trace: Trace) -> Finding | None:
+    if not (message := _system_message(trace, faults.with_surfaced(trace))):
         return None
     demand, plan = Demand.of(trace), trace.plan
     limit, ranks, needed = plan.shm_limit, plan.settings.ranks, demand.peak
@@ -64,6 +66,7 @@ def exhausted(trace: Trace, failures: list[Failure]) -> Finding | None:
     if field := demand.largest_field:
         rows.append(f"largest field    {describe_field(field)}")
     cause, cure, indices, culprits = _cause(trace, demand)
+    is_real = plan.backend == "tmpfs" or not limit
     sure = "about" if demand.largest and limit and needed > limit else "at least"
     return text.finding(
         "shm-exhausted",
@@ -80,6 +83,7 @@ def exhausted(trace: Trace, failures: list[Failure]) -> Finding | None:
         indices=indices,
         culprits=culprits,
         without_workers=False,
+        basis="observed" if is_real and not trace.finished else "predicted",
         _request=demand.largest.request if demand.largest else None,
     )
 

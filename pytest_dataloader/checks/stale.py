@@ -26,7 +26,7 @@ def check(real: Trace, reference: Trace, extra_runs: ev.ExtraRuns) -> Finding | 
     changed = next((each for each in real.attributes if each.place.worker < 0), None)
     kept = [each.digests for each in real.attributes if each.place.worker >= 0]
     plan = reference.plan
-    if not (changed and real.loader.persistent and plan.passes and plan.record):
+    if not (changed and real.loader.persistent and plan.replay.passes and plan.record):
         return None
     paths = [
         path
@@ -36,7 +36,9 @@ def check(real: Trace, reference: Trace, extra_runs: ev.ExtraRuns) -> Finding | 
     if not paths:
         return None
     undone = replace(plan.experiment, revert=True)
-    reverted = extra_runs.run(plan.passes, plan.record, undone, batches=plan.settings.batches)
+    reverted = extra_runs.run(
+        plan.replay.passes, plan.record, undone, batches=plan.settings.batches
+    )
     before, after = (
         [ev.with_batches(ev.fetches(run, epoch)) for run in (reference, reverted)]
         for epoch in (0, 1)

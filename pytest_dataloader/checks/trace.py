@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import signal
 from collections import Counter, deque
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.protocol.batches import Batch, ShmFull, ShmUse, TensorInfo
@@ -20,12 +20,16 @@ RECENT_BATCHES = 2000
 #: More points than this add nothing to a plot.
 TIMELINE_POINTS = 400
 
+_Recorded = TypeVar("_Recorded", Samples, Generators, Attributes)
+
 
 @dataclass
 class Trace:
     plan: Plan
     loaders: dict[int, LoaderInfo] = field(default_factory=dict)
-    #: The loader that was iterated last.
+    #: The kind of trainer: "fork" or "fresh".
+    trainer: str = "fork"
+    #: The loader that was iterated last, or the one at fault.
     current: int = 0
     passes: list[PassDone] = field(default_factory=list)
     #: Batches that reached the loop, by loader.
@@ -81,7 +85,10 @@ class Trace:
 
     steps: list[bytes] = field(default_factory=list)
     kept: list[bytes] = field(default_factory=list)
+    #: What a `Survey` or an `Extract` found.
     answer: Any = None
+    #: In a `ListFiles` run: each path that was opened, and whether for writing.
+    opened: list[tuple[str, bool]] = field(default_factory=list)
 
     @property
     def delivered(self) -> int:
@@ -148,6 +155,20 @@ class Trace:
                 fullest = max(fullest, running)
         return fullest
 
+    def part_of(self, loader: int, epochs: int) -> Trace:
+        """This run as one loader saw it, with what was recorded in its first epochs."""
+
+        def own(events: list[_Recorded]) -> list[_Recorded]:
+            return [e for e in events if e.place.loader == loader and e.place.epoch < epochs]
+
+        return replace(
+            self,
+            current=loader,
+            samples=own(self.samples),
+            generators=own(self.generators),
+            attributes=own(self.attributes),
+        )
+
     def add(self, event: object) -> None:
         match event:
             case Batch():
@@ -181,7 +202,7 @@ class Trace:
                 self.passes.clear()
             case Note(kind="batch_from"):
                 self.batches_from[event.value] += 1
-            case Note(kind="caveats" | "steps" | "kept" | "died_leaving"):
+            case Note(kind="caveats" | "steps" | "kept" | "died_leaving" | "opened"):
                 if event.kind != "caveats" or event.value not in self.caveats:
                     getattr(self, event.kind).append(event.value)
             case Note():

@@ -66,8 +66,8 @@ def _checked(args: Namespace) -> Settings:
 
 def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> list[data.Json]:
     from pytest_dataloader.repro.make import reproduce
+    from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.runner.cell import examine
-    from pytest_dataloader.runner.supervisor import Caller
 
     runs = []
     for cell in cells_of(settings):
@@ -107,7 +107,7 @@ def size(args: Namespace) -> int:
 
     settings = settings_of(args)
     job = _script_job(args.target, args.args) if args.script else job_for(args.target)
-    from pytest_dataloader.runner.supervisor import Caller
+    from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.sizing.measure import size_all
 
     try:

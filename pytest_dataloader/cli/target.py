@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.protocol.job import Job, Target
+from pytest_dataloader.protocol.job import Job, Surroundings, Target
 
 _FORMS = "package.module:function or file.py:function"
 
@@ -34,4 +34,4 @@ def job_for(target: str) -> Job:
             raise UsageError(f"there is no file {name!r}")
         name = _module_name(file)
         files[name] = str(file)
-    return Job(Target(name, attribute), modules=files)
+    return Job(Target(name, attribute), surroundings=Surroundings(module_files=files))

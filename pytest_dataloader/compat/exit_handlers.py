@@ -14,3 +14,7 @@ def forget_handlers() -> None:
     for entry in finalize._registry.values():
         entry.atexit = False
     finalize._registered_with_atexit = False
+
+
+def run_handlers() -> None:
+    atexit._run_exitfuncs()

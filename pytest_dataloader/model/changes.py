@@ -156,7 +156,7 @@ CHANGES = (
     ),
     Change(
         "tap",
-        "runner.baseline:watch_start_method",
+        "compat.start_methods:watch_for_a_choice",
         "A start method that the test chose must be told from the default that it merely used.",
         "test_a_start_method_that_the_test_chose_stands",
     ),
@@ -191,6 +191,12 @@ CHANGES = (
     ),
     Change(
         "repair",
+        "child.trainer.repairs:_drop_pytest_log_handlers",
+        "pytest's log handlers keep every record, which would look like a leak.",
+        "test_log_records_are_not_kept",
+    ),
+    Change(
+        "repair",
         "child.trainer.repairs:_drop_pytest_warning_filters",
         "pytest's `-W error` is not in training. Filters that the test or the source added stay.",
         "warnings_made_errors",
@@ -204,7 +210,7 @@ CHANGES = (
     ),
     Change(
         "repair",
-        "child.trainer.repairs:_forget_multiprocessing",
+        "compat.process_state:forget_parents_processes",
         "The test process's children, finalizers and fork server are not the trainer's.",
         "dataset_that_knows_the_main_process",
     ),
@@ -217,13 +223,13 @@ CHANGES = (
     ),
     Change(
         "repair",
-        "child.trainer.repairs:adopt_helpers",
+        "child.trainer.repairs:_adopt_helpers",
         "Only a process's parent may ask whether it is alive, and in training that is the trainer.",
         "sampler_that_asks_after_its_helpers",
     ),
     Change(
         "repair",
-        "child.trainer.repairs:own_shared_tensors",
+        "child.trainer.repairs:_own_shared_tensors",
         "Tensors that the test shared must count toward the limit, and keep the test's values.",
         "test_the_users_objects_are_untouched",
         "They stay shared with a helper process, and a caveat says that they are not counted.",
@@ -250,8 +256,8 @@ CHANGES = (
     ),
     Change(
         "repair",
-        "plugin.modules:prepare_trainer",
-        "pytest's log handlers keep every record, and its conftests share one name.",
+        "child.trainer.repairs:rename_modules",
+        "pytest's conftests share one name, by which only one of them can be pickled.",
         "test_datasets_in_test_files_and_conftests_reach_spawned_workers",
     ),
     Change(

@@ -19,6 +19,19 @@ class Reproducer:
     note: str | None = None
 
 
+@dataclass(frozen=True)
+class Claim:
+    """How a reproducer shows a fault that raises nothing: what would hold without the fault.
+
+    Its code may call `load(workers)`, which gives a list of batches for each epoch. Each batch is
+    a list of the finding's `_field` in its samples.
+    """
+
+    lines: tuple[str, ...]
+    condition: str
+    message: str
+
+
 @dataclass
 class Finding:
     """A fault. `text` is all that the user sees: one sentence, the evidence and the fix."""
@@ -47,6 +60,7 @@ class Finding:
     _status: int | None = field(default=None, repr=False)
     #: The sample's field that shows a silent fault.
     _field: str | None = field(default=None, repr=False)
+    _claim: Claim | None = field(default=None, repr=False)
     _generators: list[str] = field(default_factory=list, repr=False)
     #: The paragraph of `text` that holds only if the fault also occurs with no workers.
     _record_fix: str | None = field(default=None, repr=False)

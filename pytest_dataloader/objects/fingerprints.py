@@ -20,13 +20,13 @@ from pytest_dataloader.objects.graph import (
     safe_repr,
 )
 from pytest_dataloader.objects.structure import (
-    _FIELDS,
-    _is_image,
-    _items,
-    _parts,
-    _plain_array,
+    MOST_FIELDS,
+    is_image,
+    items_of,
     leaves,
     length_of,
+    parts_of,
+    plain_array,
 )
 from pytest_dataloader.protocol.samples import Fingerprint, Fingerprints
 
@@ -87,7 +87,7 @@ def _fingerprint(value: Any) -> Fingerprint:
             flat = flat[::stride]
         return _of_numbers(tuple(tensor.shape), tensor.dtype, flat.tolist())
     if is_array(value) and not is_a(value, (str, bytes)):
-        value = _plain_array(value)
+        value = plain_array(value)
         values = value.reshape(-1)[:: _stride(value.size)].tolist()
         if value.dtype.kind == "O":
             values = [fingerprint(item).digest for item in values]
@@ -95,9 +95,11 @@ def _fingerprint(value: Any) -> Fingerprint:
     if is_a(value, (bool, int, float, complex)):
         return _of_numbers((), "", [value])
     if is_a(value, (list, tuple)):
-        values = [v if is_a(v, ATOMS) else fingerprint(v).digest for v in _items(value, _ELEMENTS)]
+        values = [
+            v if is_a(v, ATOMS) else fingerprint(v).digest for v in items_of(value, _ELEMENTS)
+        ]
         return _of_numbers((length_of(value),), "", values)
-    if _is_image(value):
+    if is_image(value):
         # Decoding here would hide, or move, an error that belongs to the user's run.
         pixels = getattr(value, "filename", "") if getattr(value, "tile", None) else value.tobytes()
         return Fingerprint(_crc(value.size, value.mode, pixels), "array", f"image {value.size}")
@@ -117,7 +119,7 @@ _PRINTABLE = {"pathlib", "datetime", "decimal", "fractions", "uuid"}
 
 
 def fingerprints_of(sample: Any, root: str = "sample") -> Fingerprints:
-    return {path: fingerprint(value) for path, value in leaves(sample, root, _FIELDS)}
+    return {path: fingerprint(value) for path, value in leaves(sample, root, MOST_FIELDS)}
 
 
 def rows_of(sample: Any) -> list[Fingerprints]:
@@ -135,10 +137,10 @@ def rows_of(sample: Any) -> list[Fingerprints]:
 
 
 def _columns(sample: Any, path: str) -> Iterator[Edge]:
-    parts = _parts(sample, objects=False)
-    for step, item in itertools.islice(parts, _FIELDS) if parts else [("", sample)]:
+    parts = parts_of(sample, objects=False)
+    for step, item in itertools.islice(parts, MOST_FIELDS) if parts else [("", sample)]:
         if is_array(item):
-            yield path + step, _plain_array(item)
+            yield path + step, plain_array(item)
         elif type(item) in (torch.Tensor, list):
             yield path + step, item
         elif is_tensor(item) and not torch_internals.has_own_operators(item):

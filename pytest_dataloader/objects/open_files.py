@@ -13,7 +13,7 @@ from pytest_dataloader.objects.graph import is_a, is_tensor, walk
 from pytest_dataloader.objects.structure import leaves
 
 
-def _holder(roots: Mapping[str, Any]) -> str | None:
+def holder_of_most(roots: Mapping[str, Any]) -> str | None:
     """The container with the most open files or shared tensors in it."""
     counts: Counter[str] = Counter()
     for path, value in walk(roots):

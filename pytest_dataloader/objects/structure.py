@@ -22,11 +22,11 @@ from pytest_dataloader.objects.graph import (
 from pytest_dataloader.protocol.batches import TensorInfo
 
 _DEPTH = 8
-_FIELDS = 64
+MOST_FIELDS = 64
 _LONGEST = 2048
 
 
-def _items(sequence: Any, most: int | None = None) -> list[Any]:
+def items_of(sequence: Any, most: int | None = None) -> list[Any]:
     """Of a list or a tuple, past any methods of a subclass."""
     kind: Any = list if is_a(sequence, list) else tuple
     return list(itertools.islice(kind.__iter__(sequence), most))
@@ -41,18 +41,18 @@ def _keyed(fields: Any) -> Iterable[Edge]:
     return ((f"[{safe_repr(key)}]", item) for key, item in dict.items(fields))
 
 
-def _parts(value: Any, objects: bool) -> Iterable[Edge] | None:
+def parts_of(value: Any, objects: bool) -> Iterable[Edge] | None:
     """Runs none of the value's own methods: one may load a field, or hand it over only once."""
-    if is_a(value, ATOMS) or is_tensor(value) or is_array(value) or _is_image(value):
+    if is_a(value, ATOMS) or is_tensor(value) or is_array(value) or is_image(value):
         return None
     if is_a(value, (list, tuple)):
-        head = _items(value, 9)
+        head = items_of(value, 9)
         if type(names := getattr(type(value), "_fields", None)) is tuple:
-            return ((f".{name}", item) for name, item in zip(names, _items(value), strict=False))
+            return ((f".{name}", item) for name, item in zip(names, items_of(value), strict=False))
         # A long list of numbers, such as token ids, is one field.
         if len(head) > 8 and all(is_a(item, ATOMS) for item in head):
             return None
-        return ((f"[{position}]", item) for position, item in enumerate(_items(value, _LONGEST)))
+        return ((f"[{position}]", item) for position, item in enumerate(items_of(value, _LONGEST)))
     if is_a(value, dict):
         return _keyed(value)
     own = attributes(value)
@@ -87,7 +87,7 @@ def leaves(value: Any, path: str = "", limit: int = _LONGEST, objects: bool = Tr
 
     def descend(path: str, value: Any, depth: int) -> Iterator[Edge]:
         try:
-            parts = _parts(value, objects) if depth < _DEPTH else None
+            parts = parts_of(value, objects) if depth < _DEPTH else None
             held = None if parts is None else list(itertools.islice(parts, limit))
         except Exception:
             held = None
@@ -100,7 +100,7 @@ def leaves(value: Any, path: str = "", limit: int = _LONGEST, objects: bool = Tr
     return list(itertools.islice(descend(path, value, 0), limit))
 
 
-def _is_image(value: Any) -> bool:
+def is_image(value: Any) -> bool:
     module = sys.modules.get("PIL.Image")
     return module is not None and is_a(value, module.Image)
 
@@ -137,12 +137,12 @@ def shared_bytes(tensors: Iterable[TensorInfo]) -> int:
 
 def nbytes(sample: Any) -> int:
     total = 0
-    for _, value in leaves(sample, limit=_FIELDS):
+    for _, value in leaves(sample, limit=MOST_FIELDS):
         if is_tensor(value):
             with torch_internals.unobserved():
                 total += value.numel() * value.element_size()
         elif is_array(value):
-            total += _plain_array(value).nbytes
+            total += plain_array(value).nbytes
         elif is_a(value, (list, str, bytes)):
             total += length_of(value)
     return total
@@ -154,6 +154,6 @@ def pinned_bytes(batch: Any) -> int:
     return sum(1 << (size - 1).bit_length() for size in sizes if size)
 
 
-def _plain_array(value: Any) -> Any:
+def plain_array(value: Any) -> Any:
     numpy = sys.modules["numpy"]
     return numpy.asarray(value) if is_a(value, numpy.ndarray) else value

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_dataloader.plugin import collection, options
+from pytest_dataloader.plugin import collection, options, templates, timeouts
+from pytest_dataloader.plugin.stash import RUNS
 from pytest_dataloader.runner import baseline
 
 if TYPE_CHECKING:
     from pytest_dataloader.model.cell import Cell
     from pytest_dataloader.plugin.fixture import LoaderFixture
-
-#: The runs of the test that is in progress, in their JSON form.
-RUNS = pytest.StashKey[list[dict[str, Any]]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,7 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
-    collection.start_template_early(session.config)
+    templates.start_template_early(session.config)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -53,13 +51,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    collection.await_templates(session)
+    templates.await_templates(session)
 
 
 @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
 def pytest_runtest_setup_before_fixtures(item: pytest.Item) -> None:
     baseline.note_warning_filters()
-    if collection.uses_dl(item) or item.config.stash[options.CHOSEN].audit:
+    if options.uses_dl(item) or item.config.stash[options.CHOSEN].audit:
         baseline.watch_start_method()
 
 
@@ -73,7 +71,7 @@ def pytest_runtest_logfinish() -> None:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> None:
-    collection.note_timeout(item, settings)
+    timeouts.note_timeout(item, settings)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,16 +10,15 @@ import pytest
 
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.result import Result
-from pytest_dataloader.plugin import RUNS, modules, options
-from pytest_dataloader.plugin.collection import deadline_of, outside_timeout
-from pytest_dataloader.plugin.summary import TERMINAL
+from pytest_dataloader.plugin import modules, options
+from pytest_dataloader.plugin.stash import RUNS, TERMINAL
+from pytest_dataloader.plugin.timeouts import deadline_of, outside_timeout
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.samples import Fingerprints
 from pytest_dataloader.report import data
 from pytest_dataloader.report.progress import status_line
-from pytest_dataloader.runner import baseline
+from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import examine
-from pytest_dataloader.runner.supervisor import Caller
 
 _KNOWN = pytest.StashKey[tuple[str, dict[int, dict[str, Fingerprints]]]]()
 
@@ -33,9 +31,7 @@ class ItemRunner:
         self.settings = options.settings_for(item)
 
     def complete(self, job: Job) -> Job:
-        prepare = functools.partial(modules.prepare_trainer, self._config)
-        files = modules.loaded_by_path(self.item)
-        return replace(job, modules=files, prepare=prepare, chosen_start=baseline.chosen_start())
+        return replace(job, surroundings=modules.surroundings_of(self.item))
 
     @contextlib.contextmanager
     def caller(self, label: str, *, quiet: bool = False) -> Iterator[Caller]:

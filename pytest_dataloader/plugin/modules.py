@@ -1,15 +1,16 @@
-"""Keeps the way pytest imports and logs from becoming the cause of a finding."""
+"""Keeps the way pytest imports from becoming the cause of a finding."""
 
 from __future__ import annotations
 
 import functools
-import logging
 import sys
 from types import ModuleType
 
 import pytest
 
 from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.protocol.job import Surroundings
+from pytest_dataloader.runner import baseline
 
 
 def _conftests(config: pytest.Config) -> dict[str, ModuleType]:
@@ -37,7 +38,7 @@ def _imported_by_pytest(*state: object) -> dict[str, ModuleType]:
     }
 
 
-def loaded_by_path(item: pytest.Item) -> dict[str, str]:
+def _loaded_by_path(item: pytest.Item) -> dict[str, str]:
     """The files of test modules and conftests, which a spawned worker may not find by name."""
     # An import puts its module last, even one that was removed and is imported again.
     newest = id(next(reversed(sys.modules.values())))
@@ -48,14 +49,7 @@ def loaded_by_path(item: pytest.Item) -> dict[str, str]:
     return {name: file for name, file in files.items() if origin_of(file) == "user"}
 
 
-def prepare_trainer(config: pytest.Config) -> None:
-    """Runs in the trainer."""
-    for name, module in _conftests(config).items():
-        if name != module.__name__:
-            sys.modules[name] = module
-            for value in vars(module).values():
-                if callable(value) and getattr(value, "__module__", None) == module.__name__:
-                    value.__module__ = name
-    # pytest's handlers keep every record, which would look like a leak, and show none of them.
-    root = logging.getLogger()
-    root.handlers = [h for h in root.handlers if not type(h).__module__.startswith("_pytest")]
+def surroundings_of(item: pytest.Item) -> Surroundings:
+    conftests = _conftests(item.config)
+    renamed = {name: module for name, module in conftests.items() if name != module.__name__}
+    return Surroundings(_loaded_by_path(item), renamed, baseline.chosen_start())

@@ -108,3 +108,7 @@ def overrides(node: Any) -> list[str]:
         for name, value in marker_values(node).items()
         if name in chosen.given and getattr(settings, name) != getattr(chosen.settings, name)
     ]
+
+
+def uses_dl(item: pytest.Item) -> bool:
+    return "_dl_cell" in getattr(item, "fixturenames", ())

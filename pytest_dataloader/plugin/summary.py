@@ -9,11 +9,8 @@ from typing import Any
 import pytest
 
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.plugin.collection import uses_dl
-from pytest_dataloader.plugin.options import CHOSEN
-
-#: The terminal, which stays reachable while a test's output is captured.
-TERMINAL = pytest.StashKey[int]()
+from pytest_dataloader.plugin.options import CHOSEN, uses_dl
+from pytest_dataloader.plugin.stash import TERMINAL
 
 
 class Summary:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_dataloader.model.units import MIB
 from pytest_dataloader.protocol.channel import TRAINER, Channel
@@ -30,6 +30,10 @@ class Container:
     def around_this_process(cls) -> Container:
         correction = runtime_heap() - read(os.getpid()).heap_share
         return cls((os.getpid(),), correction)
+
+    def with_relative(self, pid: int) -> Container:
+        """Adds the reaper, which shares the inherited pages too."""
+        return replace(self, relatives=(*self.relatives, pid)) if self.relatives else self
 
     def total(self, channel: Channel, inherited: int, shared: int, pinned: int) -> MemoryTotal:
         # A fork or an exit during the count shifts every share, and pages then count twice.

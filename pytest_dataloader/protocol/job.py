@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
+
+from pytest_dataloader.protocol.case import Case
 
 
 @dataclass(frozen=True)
@@ -24,23 +27,26 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Job:
-    """The user's side of a run."""
+class Surroundings:
+    """What the trainer must know of the process that the source comes from."""
 
+    #: Files of the modules that a new interpreter cannot import by name, such as test modules.
+    module_files: Mapping[str, str] = field(default_factory=dict)
+    #: Conftests that lost their name to another, by a new one. Only a fork gets these.
+    renamed_modules: Mapping[str, ModuleType] = field(default_factory=dict)
+    #: The start method that the test chose before it handed the source over.
+    chosen_start: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
     source: Any
     loader_args: Mapping[str, Any] = field(default_factory=dict)
     before_epoch: Callable[[Any, int], object] | None = None
     step: Callable[[Any], object] | None = None
     keep: int = 0
+    surroundings: Surroundings = field(default_factory=Surroundings)
     #: Of the loaders of a source or a script, run only the one with this number.
-    focus: int | None = None
-    #: The start method that the test chose before it handed the source over.
-    chosen_start: str | None = None
-    #: Files of the modules that a new interpreter cannot import by name, such as test modules.
-    modules: Mapping[str, str] = field(default_factory=dict)
-    #: Runs in the trainer before the source is called.
-    prepare: Callable[[], object] | None = None
-    #: Runs in the trainer, and exchanges what the loop iterates and the loader inside that.
-    adapt: Callable[[Any, Any], tuple[Any, Any]] | None = None
-    #: Runs on the loader in place of the loop. What it returns comes back as `Trace.answer`.
-    visit: Callable[[Any], object] | None = None
+    only_loader: int | None = None
+    #: What is taken away from that loader, in the search for a small reproducer.
+    reduced_to: Case | None = None

@@ -6,44 +6,41 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pytest_dataloader.model.places import Place
-from pytest_dataloader.objects import import_effects
 from pytest_dataloader.protocol.channel import TRAINER
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.setup import ProcessSetup, TrainerSetup
-
-
-@dataclass(frozen=True)
-class ProcessSetup:
-    """All that a process needs to join a run."""
-
-    folder: str
-    plan: Plan
-    gpu: bool
-    modules: Mapping[str, str] = field(default_factory=dict)
-    slot: int = TRAINER
-    place: Place = field(default_factory=Place)
-    has_before_epoch: bool = False
-    in_script: bool = False
-    #: How this worker was started.
-    start: str | None = None
-    #: The trainer may lack an OpenMP pool that it would have in training.
-    lost_openmp: bool = False
-
 
 #: Marks a hash seed that the plugin chose for a fresh trainer, and that its workers must not get.
 OWN_HASH_SEED = "DATALOADER_OWN_HASH_SEED"
 
 
 @dataclass(frozen=True)
+class ProcessSetup:
+    """All that a trainer or a worker needs to join a run. A worker's is a copy of its trainer's."""
+
+    #: The run's folder, which holds the channel.
+    folder: str
+    plan: Plan
+    has_gpu: bool
+    module_files: Mapping[str, str]
+    has_before_epoch: bool
+    in_script: bool
+    #: The trainer is a fork of the test process.
+    is_forked: bool = False
+    #: The trainer may lack an OpenMP pool that it would have in training.
+    lost_openmp: bool = False
+    #: Its place on the channel's board.
+    slot: int = TRAINER
+    place: Place = field(default_factory=Place)
+    #: How this worker was started.
+    start: str | None = None
+
+
+@dataclass(frozen=True)
 class TrainerSetup:
     """What the trainer is told besides the job."""
 
-    setup: ProcessSetup
-    container: Container
-    #: The socket to the warm template.
+    process: ProcessSetup
+    container: Container = field(default_factory=Container)
+    #: The descriptor through which it asks the warm template for workers.
     template_socket: int | None = None
-    #: For a fork: the user's modules whose import changed the process.
-    effects: dict[str, import_effects.Effects] = field(default_factory=dict)
-    #: For a fork: whether it may run parallel operations, since it has no OpenMP pool.
-    openmp_is_safe: bool = True

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 
 from pytest_dataloader.checks import text
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.child.trainer.reproducer.extract import Extractor
-from pytest_dataloader.child.trainer.reproducer.reduction import Case
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.objects import sources
+from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft, Style
 from pytest_dataloader.protocol.job import Target
+from pytest_dataloader.protocol.programs import Extract, ListFiles
 from pytest_dataloader.repro import privacy, reads, script, synthetic
 from pytest_dataloader.repro.checks import checks_for
 from pytest_dataloader.repro.reduce import Reducer
@@ -79,11 +79,8 @@ class Writer:
         job = self._reducer.job
         is_function = sources.is_function(job.source) or isinstance(job.source, Target)
         styles = tuple(s for s in styles if (is_function if s.calls else self._trace.loaders))
-        extractor = Extractor(job, case, styles)
-        if self._trace.loaders:
-            answers = self._reducer.visit(replace(job, visit=extractor)).answer
-        else:  # the source raised, so there is no loader to look at
-            answers = extractor(None)
+        # If the source raised, there is no loader to look at.
+        answers = self._reducer.ask(Extract(case, styles, builds=bool(self._trace.loaders)))
         self.obstacles += [
             each
             for each in answers or ["the loader could not be built again"]
@@ -140,7 +137,7 @@ class Writer:
     def _files(self, case: Case) -> list[str]:
         reducer = self._reducer
         alone = replace(case, workers=0, batches=min(case.batches or 16, 16))
-        return reads.files_read(reducer.job_for(alone), lambda job: reducer.run(job, alone))
+        return reads.files_read(reducer.run(alone, ListFiles()))
 
     @staticmethod
     def _contents(draft: Draft, files: list[str]) -> list[str]:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.child.trainer.reproducer.reduction import Case
 from pytest_dataloader.model.result import Finding
+from pytest_dataloader.protocol.case import Case
 
 _PLAIN = 'def plain(value):\n    return repr(value.tolist() if hasattr(value, "tolist") else value)'
 _GLOBAL_STATES = {
@@ -155,14 +155,16 @@ def _silent(found: Finding, trace: Trace, case: Case) -> Iterator[Check]:
         return Check([*body, line], signs, **facts)  # type: ignore[arg-type]
 
     both = ["got, alone = (sum(load(n)[-1], []) for n in (args.workers, 0))"]
-    if found.code == "duplicate-samples":
+    if claim := found._claim:
+        yield check(list(claim.lines), claim.condition, claim.message)
+    elif found.code == "duplicate-samples":
         repeats = "len(got) - len(set(got)) <= len(alone) - len(set(alone))"
         yield check(both, repeats, "workers repeat samples")
     elif found.code == "missing-samples":
         yield check(both, "len(got) >= len(alone)", "workers lose samples")
     elif found.code == "data-mismatch":
-        claim = "sorted(got) == sorted(alone)" if info.stream else "got == alone"
-        yield check(both, claim, "workers give other data")
+        same = "sorted(got) == sorted(alone)" if info.stream else "got == alone"
+        yield check(both, same, "workers give other data")
     elif found.code == "frozen-randomness":
         body = ["first, second = load(args.workers)[:2]"]
         yield check(body, "first != second", "both epochs are the same")

@@ -23,8 +23,8 @@ from pytest_dataloader.repro.candidates import Candidate, Writer
 from pytest_dataloader.repro.checks import lacked_gpu
 from pytest_dataloader.repro.reduce import Reducer, identity
 from pytest_dataloader.repro.verify import run_alone
+from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import Examined
-from pytest_dataloader.runner.supervisor import Caller
 
 #: Each one costs a new interpreter or two.
 _MOST_CANDIDATES = 8

@@ -7,18 +7,22 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from pytest_dataloader.checks import loud
+from pytest_dataloader.checks import judge
 from pytest_dataloader.checks.text import own_frames
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.child.trainer.reproducer.reduction import Case, Survey
 from pytest_dataloader.model.cell import MAIN
 from pytest_dataloader.model.codes import COMPARED, MEMORY
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.protocol.job import Job, Script
-from pytest_dataloader.protocol.plan import Plan, Request
+from pytest_dataloader.protocol.case import Case, Parts
+from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.programs import Extract, Program, Replay, Request, Survey
 from pytest_dataloader.repro.shrink import minimal
+from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import Examined, examine
-from pytest_dataloader.runner.supervisor import Caller, supervise
+from pytest_dataloader.runner.extra_runs import for_current_loader
+from pytest_dataloader.runner.launchers.kinds import FORK
+from pytest_dataloader.runner.supervisor import supervise
 
 #: Runs that must all fail for a fault to count as steady; and runs that measure a flaky one.
 _STEADY, _FLAKY = 3, 10
@@ -46,9 +50,7 @@ class Reducer:
     def __init__(self, examined: Examined, found: Finding, caller: Caller) -> None:
         trace, self._found, self._caller = examined.trace, found, caller
         self._trace, info, settings = trace, trace.loader, trace.plan.settings
-        self.job = replace(examined.job, keep=0)
-        if isinstance(self.job.source, Script) or info.label:
-            self.job = replace(self.job, focus=trace.current)
+        self.job = replace(for_current_loader(examined.job, trace), keep=0)
         stall = min(settings.stall, max(_SHORT_STALL, 4 * trace.longest_wait))
         stall = stall if found.code == "hang" else settings.stall
         self._settings = replace(settings, spawn="warm", stall=stall, shm=None, ignore=())
@@ -57,7 +59,9 @@ class Reducer:
         self._settings = replace(self._settings, start_is_given=overrules, confirm=False)
         self._deadline = time.monotonic() + settings.repro_budget
         self._known: dict[str, bool] = {}
-        self.is_silent = found.code in COMPARED and not found.without_workers
+        self.is_silent = bool(found._claim) or (
+            found.code in COMPARED and not found.without_workers
+        )
         cell = trace.plan.cell
         self.original = self.case = Case(
             "fork" if cell.start == "main" else cell.start,
@@ -74,15 +78,18 @@ class Reducer:
         callbacks: dict[str, Any] = {
             name: None for name in ("before_epoch", "step") if name in case.without
         }
-        return replace(self.job, adapt=case.apply, **callbacks)
+        return replace(self.job, reduced_to=case, **callbacks)
 
-    def run(self, job: Job, case: Case) -> Trace:
+    def run(self, case: Case, program: Program | None = None) -> Trace:
         settings = replace(self._settings, epochs=case.epochs, batches=case.batches)
         backend = self._trace.plan.backend if case.workers else None
-        return supervise(job, Plan(case.cell, settings, backend), self._quiet())
+        plan = Plan(case.cell, settings, backend, program or Replay())
+        return supervise(self.job_for(case), plan, FORK, self._quiet())
 
-    def visit(self, job: Job) -> Trace:
-        return supervise(job, Plan(MAIN, replace(self._settings, open_files=None)), self._quiet())
+    def ask(self, program: Survey | Extract) -> Any:
+        """What the program finds in the whole loader. None if that cannot be built again."""
+        plan = Plan(MAIN, replace(self._settings, open_files=None), program=program)
+        return supervise(self.job, plan, FORK, self._quiet()).answer
 
     def _quiet(self) -> Caller:
         show = self._caller.progress
@@ -105,7 +112,7 @@ class Reducer:
                 return False
             found = next(iter(findings), None)
         else:
-            found = loud.diagnose(self.run(self.job_for(case), case))
+            found = judge.cause(self.run(case))
         return found is not None and identity(found) == identity(self._found)
 
     def _is_clean_alone(self, case: Case) -> bool:
@@ -113,7 +120,7 @@ class Reducer:
         if self._found.without_workers is not False or self.is_silent:
             return True
         alone = replace(case, workers=0, batches=min(case.batches or 8, 8))
-        trace = self.run(self.job_for(alone), alone)
+        trace = self.run(alone)
         return trace.finished and not trace.failures
 
     def _take(self, case: Case) -> bool:
@@ -211,13 +218,13 @@ class Reducer:
         minimal(pairs, lambda rest: self._take(replace(self.case, order=regrouped(rest))))
 
     def _parts(self) -> None:
-        survey: Survey | None = self.visit(replace(self.job, visit=Survey.of)).answer
+        survey: Parts | None = self.ask(Survey())
         if not survey:
             return
         parts = [name for name in ("before_epoch", "step") if getattr(self.job, name)]
         if "class" in self.case.without:
             replaced = ("sampler", "drop_last") if self.case.order is not None else ()
-            parts += [part for part in survey.parts if part not in replaced]
+            parts += [part for part in survey.options if part not in replaced]
         for part in parts:
             self._take(replace(self.case, without=self.case.without | {part}))
         if not self._take(replace(self.case, deleted=frozenset(survey.deletable))):

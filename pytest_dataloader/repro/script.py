@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Iterable
 
-from pytest_dataloader.child.trainer.reproducer.reduction import Case
+from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft
 from pytest_dataloader.repro.checks import Check
 

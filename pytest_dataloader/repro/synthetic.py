@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from pytest_dataloader.checks.demand import Demand
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.child.trainer.reproducer.reduction import Case
 from pytest_dataloader.model.units import KIB, MIB
 from pytest_dataloader.protocol.batches import TensorInfo
+from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.repro import script
 
 SIGNS = [r"unable to allocate shared memory|No space left on device|[Bb]us error|^status -7$"]

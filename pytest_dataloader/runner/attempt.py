@@ -6,12 +6,11 @@ only on evidence that the plugin caused it, and the result then says so.
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
 
 import psutil
 
-from pytest_dataloader.checks import loud, text
+from pytest_dataloader.checks import endings, judge, text
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.errors import UsageError
@@ -19,13 +18,16 @@ from pytest_dataloader.model.result import Finding
 from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.programs import Train
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.runner import gpu, threads
+from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.launchers.fresh import CannotStart
-from pytest_dataloader.runner.supervisor import Caller, supervise
+from pytest_dataloader.runner.launchers.kinds import FORK, FRESH, LAUNCHERS
+from pytest_dataloader.runner.supervisor import supervise
 
 #: Time that a new interpreter needs to import torch on a busy machine.
-_FRESH_START = 10.0
+FRESH_START = 10.0
 #: A repeat is not kept waiting for the whole `stall`, but never less than this.
 _SHORT_STALL = 5.0
 _SPOILT_BY_FORK = (
@@ -38,12 +40,13 @@ Outcome = tuple[Trace, Finding | None]
 def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
     trace = _first_run(job, plan, caller)
     found = _diagnose(trace)
-    caller = replace(caller, relay_output=False)
+    caller = caller.quietly()
     if found and found.code == "worker-crash" and _room_cures_bus_error(job, trace, caller):
         trace.cured_by_room = True
         found = _diagnose(trace)
     if not found:
-        return trace, None
+        is_empty_script = isinstance(job.source, Script) and not trace.loaders
+        return trace, endings.no_loader(trace) if is_empty_script else None
     if found.code == "shm-exhausted":
         trace.with_room = _with_room(job, trace, caller)
         return trace, _diagnose(trace)
@@ -53,7 +56,9 @@ def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
             "the cause; batches=all settles that"
         )
         return trace, None
-    return (trace, found) if trace.plan.fresh else _clear_the_fork(job, trace, found, caller)
+    if trace.trainer == FORK.kind:
+        return _clear_the_fork(job, trace, found, caller)
+    return trace, found
 
 
 def short_stall(trace: Trace) -> float:
@@ -62,13 +67,9 @@ def short_stall(trace: Trace) -> float:
     return min(trace.plan.settings.stall, max(_SHORT_STALL, 2 * took))
 
 
-def has_time_for_fresh(caller: Caller) -> bool:
-    return not caller.deadline or time.monotonic() + _FRESH_START < caller.deadline
-
-
 def run_fresh(job: Job, plan: Plan, caller: Caller) -> Trace:
     """Raises `CannotStart` if the job never reached the new interpreter."""
-    trace = supervise(job, replace(plan, fresh=True), caller)
+    trace = supervise(job, plan, FRESH, caller)
     halted = [state for state in [*trace.crashed, *trace.stuck] if state.worker < 0]
     if trace.not_begun or any(state.phase == Phase.BOOT for state in halted):
         raise CannotStart(trace.not_begun or "a new interpreter died or hung while loading it")
@@ -82,14 +83,14 @@ def _first_run(job: Job, plan: Plan, caller: Caller) -> Trace:
     if spoilt and asked == "fork":
         raise UsageError(f"trainer=fork cannot work here, since {spoilt}: use trainer=auto")
     if kind == "fork" and not spoilt:
-        return supervise(job, plan, caller)
+        return supervise(job, plan, FORK, caller)
     try:
         return run_fresh(job, plan, caller)
     except CannotStart as error:
         obstacle = f"{error}; pass a function that builds the loader"
     if not spoilt:
         raise UsageError(f"trainer=fresh cannot take this source: {obstacle}")
-    trace = supervise(job, plan, caller)
+    trace = supervise(job, plan, FORK, caller)
     why = f"{spoilt}, and a fresh trainer cannot take this source: {obstacle}"
     failures = trace.failures or ([trace.surfaced] if trace.surfaced else [])
     if any(each.place.worker < 0 and text.says(each.error, _SPOILT_BY_FORK) for each in failures):
@@ -101,7 +102,7 @@ def _first_run(job: Job, plan: Plan, caller: Caller) -> Trace:
 def _diagnose(trace: Trace) -> Finding | None:
     if trace.refusal:
         raise UsageError(trace.refusal)
-    return loud.diagnose(trace)
+    return judge.cause(trace)
 
 
 def _is_same(found: Finding, other: Finding | None) -> bool:
@@ -123,7 +124,7 @@ def _clear_the_fork(job: Job, trace: Trace, found: Finding, caller: Caller) -> O
     if not (found.code == "hang" or crashed or (lost and found._error)):
         return trace, found
     plan = replace(trace.plan, settings=replace(trace.plan.settings, stall=short_stall(trace)))
-    if plan.settings.trainer == "auto" and has_time_for_fresh(caller):
+    if plan.settings.trainer == "auto" and caller.has_time(FRESH_START):
         try:
             return _compare_with_fresh(job, (trace, found), plan, caller)
         except CannotStart:
@@ -152,7 +153,7 @@ def _compare_with_fresh(job: Job, first: Outcome, short: Plan, caller: Caller) -
     other = _diagnose(fresh)
     if _is_same(found, other):
         return first
-    if _is_same(found, _diagnose(supervise(job, short, caller))):
+    if _is_same(found, _diagnose(supervise(job, short, FORK, caller))):
         fresh.caveats.append(
             f"a fork of the test process gave {found.code} twice and a fresh trainer did not, so "
             "this is the fresh trainer's result"
@@ -173,7 +174,7 @@ def _room_cures_bus_error(job: Job, trace: Trace, caller: Caller) -> bool:
     if torch_internals.can_watch_sharing() or not plan.shm_limit or not trace.bus_errors:
         return False
     unlimited = replace(plan, settings=replace(plan.settings, shm=None))
-    return not supervise(job, unlimited, caller).bus_errors
+    return not supervise(job, unlimited, LAUNCHERS[trace.trainer], caller).bus_errors
 
 
 def _with_room(job: Job, trace: Trace, caller: Caller) -> Trace | None:
@@ -183,8 +184,9 @@ def _with_room(job: Job, trace: Trace, caller: Caller) -> Trace | None:
     # Only a limit that can be lifted is worth the run, and only if the machine can spare it.
     if trace.finished or not plan.shm_limit or 2 * plan.shm_limit > room:
         return None
-    if not (caller.sizes_overflows and has_time_for_fresh(caller)):
+    if not (caller.sizes_overflows and caller.has_time(FRESH_START)):
         return None
     settings = replace(plan.settings, shm=room, ranks=1, memory=None, worker_memory=None)
-    roomy = supervise(job, replace(plan, settings=settings, record=None), caller)
+    roomier = replace(plan, settings=settings, program=Train())
+    roomy = supervise(job, roomier, LAUNCHERS[trace.trainer], caller)
     return roomy if roomy.delivered and roomy.delivered >= trace.delivered else None

@@ -1,7 +1,7 @@
 """Tells what pytest set up in its process from what the test's own code did.
 
-The plugin takes these notes before each test, and a trainer reads them. Every pytest run imports
-this module, so it imports nothing slow.
+The plugin takes these notes before each test, and the launchers pass them to the trainer. Every
+pytest run imports this module, so it imports nothing slow until a test needs it.
 """
 
 from __future__ import annotations
@@ -19,18 +19,10 @@ def note_warning_filters() -> None:
 
 
 def watch_start_method() -> None:
-    """Makes a call of `set_start_method` distinguishable from the mere use of the default.
-
-    Both leave a context in the same attribute. So the contexts that are there now are exchanged
-    for twins that behave alike, and multiprocessing's own can then only come from such a call.
-    """
     global _watching
-    import multiprocessing.context
+    from pytest_dataloader.compat import start_methods
 
-    holder: Any = multiprocessing.context._default_context
-    holder._default_context = type(holder._default_context)()
-    if holder._actual_context is not None:
-        holder._actual_context = type(holder._actual_context)()
+    start_methods.watch_for_a_choice()
     _watching = True
 
 
@@ -42,10 +34,6 @@ def stop_watching() -> None:
 
 def chosen_start() -> str | None:
     """The start method that the test in progress chose."""
-    import multiprocessing
+    from pytest_dataloader.compat import start_methods
 
-    name = multiprocessing.get_start_method(allow_none=True)
-    if _watching and name in multiprocessing.get_all_start_methods():
-        if multiprocessing.get_context() is multiprocessing.get_context(name):
-            return name
-    return None
+    return start_methods.choice_since_watching() if _watching else None

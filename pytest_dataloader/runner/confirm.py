@@ -13,10 +13,11 @@ from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.runner.attempt import has_time_for_fresh, run_fresh, short_stall
+from pytest_dataloader.runner.attempt import FRESH_START, run_fresh, short_stall
+from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.launchers.fresh import CannotStart
-from pytest_dataloader.runner.supervisor import Caller
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Ruling:
     verdict: str
     caveats: list[str] = field(default_factory=list)
     #: What plain torch met, and the plugin did not.
-    finding: Finding | None = None
+    findings: list[Finding] = field(default_factory=list)
 
 
 def _unable(why: str) -> Ruling:
@@ -38,10 +39,10 @@ def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ru
         return _unable("it would need a real GPU")
     if found and found.basis == "predicted":
         return _unable(f"{found.code} is a prediction, which a plain run here cannot show")
-    if not has_time_for_fresh(caller):
+    if not caller.has_time(FRESH_START):
         return _unable("the test's timeout was near")
     try:
-        run = run_fresh(job, _plan_for(trace, found), replace(caller, relay_output=False))
+        run = run_fresh(job, _plan_for(trace, found), caller.quietly())
     except CannotStart as obstacle:
         return _unable(f"the source cannot go to a new interpreter, since {obstacle}")
     if run.refusal:
@@ -58,7 +59,7 @@ def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ru
         return Ruling("agrees", ["the referee ran with no limit on /dev/shm"] if unlimited else [])
     if met:
         caveat = f"the referee disagrees: plain torch fails here with {met.surfaced_as}"
-        return Ruling("disagrees", [caveat], met)
+        return Ruling("disagrees", [caveat], [met])
     assert found
     found.basis = "compared"
     text.add(
@@ -80,4 +81,5 @@ def _plan_for(trace: Trace, found: Finding | None) -> Plan:
     stall = short_stall(trace) if may_hang else plan.settings.stall + took
     settings = replace(plan.settings, spawn="cold", stall=stall, memory=None, worker_memory=None)
     # Only a mount limits a process that has no taps.
-    return Plan(plan.cell, settings, "tmpfs" if plan.backend == "tmpfs" else None, plain=True)
+    backend = "tmpfs" if plan.backend == "tmpfs" else None
+    return Plan(plan.cell, settings, backend, Referee())

@@ -15,6 +15,7 @@ from pytest_dataloader.protocol import signals
 from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.faults import ProcessState
+from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Exited, Phase
 from pytest_dataloader.system import processes
 
@@ -49,6 +50,8 @@ class Monitor:
     ) -> None:
         self._channel, self._trace, self._container = channel, trace, container
         self._deadline = deadline
+        #: The referee's processes have no taps, so only its batches show progress.
+        self._has_taps = not isinstance(trace.plan.program, Referee)
         self._codes: dict[int, int | None] = {}
         self._ticks: object = None
         self._cpu = 0.0
@@ -120,7 +123,7 @@ class Monitor:
 
     def _look_at_processes(self, slots: dict[int, Slot], now: float) -> None:
         cpu = sum(_cpu_seconds(slot.pid) for slot in slots.values() if slot.phase != Phase.LOOP)
-        if self._trace.plan.plain and TRAINER in slots:
+        if not self._has_taps and TRAINER in slots:
             cpu = _cpu_seconds_with_children(slots[TRAINER].pid)
         if cpu > self._cpu + 0.02:
             self._busy_at = now
@@ -152,7 +155,7 @@ class Monitor:
             if slot.phase != Phase.DONE and not slot.dismissed and not trace.refusal:
                 trace.crashed.append(self._state(number, slot, code))
         timed_out = trace.surfaced and "DataLoader timed out" in trace.surfaced.error.message
-        if (trace.stalled_for or timed_out) and not trace.plan.plain:
+        if (trace.stalled_for or timed_out) and self._has_taps:
             waiting = (Phase.IDLE, Phase.LOOP)
             stuck = {n: slot for n, slot in slots.items() if slot.phase not in waiting} or slots
             self._signal(stuck, signals.DUMP_STACK)

@@ -17,8 +17,10 @@ from pytest_dataloader.model.units import MIB, count, whole_mib, whole_pages
 from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.runner.cell import backend_for, loader_runs, measure
-from pytest_dataloader.runner.supervisor import Caller
+from pytest_dataloader.protocol.programs import MeasureSpeed, Program, Train
+from pytest_dataloader.runner.caller import Caller
+from pytest_dataloader.runner.cell import backend_for, measure
+from pytest_dataloader.runner.results import loader_runs
 from pytest_dataloader.sizing import advice
 
 #: A limit that is never reached. Setting one turns on the slow step and the memory meter.
@@ -68,16 +70,13 @@ class _Sizer:
         self._backend = backend_for(settings)
         self._free = replace(settings, shm=None, memory=None, worker_memory=None, ranks=1)
         self.trace = self._run(cell, replace(self._free, memory=_UNREACHABLE, spawn="warm"))
-        if not self.trace.loaders:
-            raise UsageError(
-                "the script ended without iterating a DataLoader, so nothing was sized"
-            )
         self._cell, self._demand = cell, Demand.of(self.trace)
         self._is_one_loader = len(self.trace.loaders) == 1 and not isinstance(job.source, Script)
 
-    def _run(self, cell: Cell, settings: Settings, *, timed: bool = False) -> Trace:
+    def _run(self, cell: Cell, settings: Settings, program: Program | None = None) -> Trace:
         __tracebackhide__ = True
-        return measure(self._job, Plan(cell, settings, self._backend, timed=timed), self._caller)
+        plan = Plan(cell, settings, self._backend, program or Train())
+        return measure(self._job, plan, self._caller)
 
     def _passes(self, cell: Cell, shm: int) -> bool:
         try:
@@ -180,7 +179,7 @@ class _Sizer:
         shm = max(paced.shm_peak, window)
         memory = self._private_memory(paced) + shm
         within = memory <= (self._settings.share(self._settings.memory) or memory)
-        speed = _samples_per_second(self._run(cell, short, timed=True))
+        speed = _samples_per_second(self._run(cell, short, MeasureSpeed()))
         return Option(cell.workers or 0, cell.prefetch, shm, memory, speed, shm <= limit and within)
 
 

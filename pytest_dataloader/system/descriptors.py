@@ -11,7 +11,7 @@ import stat
 from pytest_dataloader.model.errors import UsageError
 
 #: The descriptors of the test process and of the plugin, by which the limit was raised.
-_not_counted: set[int] = set()
+not_counted: set[int] = set()
 
 
 def open_now() -> list[int]:
@@ -35,20 +35,20 @@ def set_limit(limit: int, own: list[int] | None = None) -> None:
     `own` are the plugin's, and come on top. By default so does all that is open now.
     """
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    _not_counted.clear()
+    not_counted.clear()
     for descriptor in sorted(open_now() if own is None else own):
         # The system's limit is on the numbers, so one above it takes nothing away.
-        if 2 < descriptor < limit + len(_not_counted) and _is_open(descriptor):
-            _not_counted.add(descriptor)
+        if 2 < descriptor < limit + len(not_counted) and _is_open(descriptor):
+            not_counted.add(descriptor)
     if hard != resource.RLIM_INFINITY and limit > hard:
         raise UsageError(f"open_files={limit} is above this system's hard limit of {hard}")
-    soft = limit + len(_not_counted)
+    soft = limit + len(not_counted)
     if hard != resource.RLIM_INFINITY:
         soft = min(soft, hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-def _kind(descriptor: int) -> tuple[str, str]:
+def kind_of(descriptor: int) -> tuple[str, str]:
     mode = os.fstat(descriptor).st_mode
     target = ""
     with contextlib.suppress(OSError):

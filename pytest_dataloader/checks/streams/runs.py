@@ -10,7 +10,7 @@ from dataclasses import replace
 from pytest_dataloader.checks import evidence as ev
 from pytest_dataloader.checks.streams.identity import values
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.protocol.plan import Experiment, Pass, Record
+from pytest_dataloader.protocol.programs import Experiment, Pass, Record
 from pytest_dataloader.protocol.samples import Fingerprints, Samples
 
 #: A reference run reads twice what the workers gave, within these bounds.

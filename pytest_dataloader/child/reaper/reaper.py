@@ -22,6 +22,7 @@ from typing import NoReturn
 from pytest_dataloader.compat import resource_tracker
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Exited, Note
 from pytest_dataloader.system import descriptors, processes
 from pytest_dataloader.system.shm import SHM, tmpfs
@@ -59,7 +60,7 @@ def run(
         try:
             if group:
                 # The referee's workers have no slots, so they are looked for.
-                unlisted = processes.descendants() if plan.plain else []
+                unlisted = processes.descendants() if isinstance(plan.program, Referee) else []
                 _end_descendants(group)
                 _remove_named_memory(channel, [each.pid for each in unlisted], before)
         finally:

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from pytest_dataloader.objects.open_files import _holder
+from pytest_dataloader.objects.open_files import holder_of_most
 from pytest_dataloader.protocol.faults import Descriptors
-from pytest_dataloader.system.descriptors import _kind, _not_counted
+from pytest_dataloader.system.descriptors import kind_of, not_counted
 
 #: A failed call has already closed what it opened, so a process at its limit shows a little less.
 _MARGIN = 10
@@ -24,10 +24,10 @@ def census(roots: Mapping[str, Any]) -> Descriptors | None:
     by_folder: dict[str, list[str]] = {}
     spare = 0
     for descriptor in range(min(limit, _MOST_COUNTED)):
-        if descriptor in _not_counted:
+        if descriptor in not_counted:
             continue
         try:
-            kind, target = _kind(descriptor)
+            kind, target = kind_of(descriptor)
         except OSError:
             spare += 1
             if spare > max(_MARGIN, limit // 4):
@@ -37,5 +37,9 @@ def census(roots: Mapping[str, Any]) -> Descriptors | None:
         by_folder.setdefault(os.path.dirname(target), []).append(target)
     most = max((files for folder, files in by_folder.items() if folder), key=len, default=[])
     example = most[-1] if len(most) >= _MARGIN else None
-    limit -= len(_not_counted)
-    return Descriptors(limit, dict(kinds.most_common()), example, _holder(roots)) if kinds else None
+    limit -= len(not_counted)
+    return (
+        Descriptors(limit, dict(kinds.most_common()), example, holder_of_most(roots))
+        if kinds
+        else None
+    )

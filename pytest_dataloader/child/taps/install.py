@@ -10,4 +10,4 @@ from pytest_dataloader.system.interpreter import make_importable
 def join_run(setup: ProcessSetup) -> None:
     if reporter.attach(setup):
         fetching.install()
-        make_importable(setup.modules)
+        make_importable(setup.module_files)

@@ -10,7 +10,7 @@ from pytest_dataloader.child.taps.reporter import Reporter
 from pytest_dataloader.model.places import Place
 from pytest_dataloader.objects import fingerprints, generators, snapshot
 from pytest_dataloader.protocol.batches import Batch
-from pytest_dataloader.protocol.plan import Record
+from pytest_dataloader.protocol.programs import Record
 from pytest_dataloader.protocol.samples import Attributes, Fingerprints, Generators, Samples
 
 #: Generators are read before the first fetch, and after each of this many.
@@ -25,7 +25,7 @@ class Recorder:
         self._reporter, self._roots, self._batched = reporter, roots, batched
         plan = reporter.plan
         # Two epochs show what differs between epochs. A reference run asks for each of its own.
-        wanted = plan.passes is not None or reporter.slot.epoch < 2
+        wanted = bool(plan.replay.passes) or reporter.slot.epoch < 2
         self._record = plan.record if wanted and plan.record else Record(0, 0)
         self._on = wanted and plan.record is not None
         self._count = self._row_count = 0
@@ -40,9 +40,16 @@ class Recorder:
             generators.seed_globals(_PINNED_SEED)
         if self._on:
             self._read_generators(reporter.slot.place)
-            if reporter.in_worker and reporter.setup.has_before_epoch and reporter.slot.epoch == 1:
-                digests = {path: entry.digest for path, entry in snapshot.take(roots).items()}
-                reporter.emit(Attributes(reporter.slot.place, digests))
+            # A persistent worker may have missed what `before_epoch` changed.
+            may_be_stale = reporter.in_worker and reporter.setup.has_before_epoch
+            if self._record.attributes or (may_be_stale and reporter.slot.epoch == 1):
+                self._read_attributes()
+
+    def _read_attributes(self) -> None:
+        entries = snapshot.take(self._roots)
+        digests = {path: entry.digest for path, entry in entries.items()}
+        shown = {path: entry.shown for path, entry in entries.items()}
+        self._reporter.emit(Attributes(self._reporter.slot.place, digests, shown))
 
     def _clear(self) -> None:
         self._samples: list[Fingerprints] = []

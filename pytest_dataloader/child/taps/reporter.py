@@ -130,7 +130,7 @@ def attach(setup: ProcessSetup) -> bool:
     global _current
     inherited = _current
     _current = Reporter(setup, inherited.channel if inherited else Channel(setup.folder))
-    cuda.watch(setup.plan.settings.cuda, setup.gpu, _note_simulation)
+    cuda.watch(setup.plan.settings.cuda, setup.has_gpu, _note_simulation)
     if inherited:
         inherited.close()
         return False

@@ -10,7 +10,7 @@ import select
 import signal
 import socket
 
-from pytest_dataloader.child.worker.warm_start import _become_worker
+from pytest_dataloader.child.worker.warm_start import become_worker
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.protocol.warm_requests import NUMBER, RUN_IS_OVER
 from pytest_dataloader.system import huge_pages, processes
@@ -70,7 +70,7 @@ def _serve(template_socket: socket.socket) -> None:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 for other in (template_socket, woken, waker, *lines.values()):
                     other.close()
-                _become_worker(line)
+                become_worker(line)
             lines[pid] = line
 
 

@@ -136,6 +136,10 @@ class CellLoader:
     def loader(self) -> Any:
         return self._loader()
 
+    def begin_epoch(self, epoch: int) -> None:
+        if self.context:
+            self.info = replace(self.info, start=self.context.begin_epoch(epoch))
+
     def restart_kept_iterators(self) -> None:
         """For a subclass that holds an iterator from before the cell's options were set."""
         loader = self.loader

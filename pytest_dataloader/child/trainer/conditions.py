@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import multiprocessing
-import multiprocessing.context
 from typing import Any
 
-from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.compat import start_methods, torch_internals
 from pytest_dataloader.compat.loader_options import load_in_process
 from pytest_dataloader.protocol.plan import Plan
-
-_holder: Any = multiprocessing.context._default_context
 
 
 def set_default_start(plan: Plan, chosen: str | None) -> None:
@@ -19,11 +16,9 @@ def set_default_start(plan: Plan, chosen: str | None) -> None:
     `chosen` is a method that the user's code chose before the trainer began.
     """
     if plan.cell.start != "main":
-        _holder._default_context = multiprocessing.get_context(plan.cell.start)
+        start_methods.set_platform_default(plan.cell.start)
     if plan.forced_start:
-        # `set_start_method` looks its argument up through this, and so chooses the cell's.
-        forced = _holder._default_context
-        _holder.get_context = lambda method=None: forced
+        start_methods.overrule_choices()
     multiprocessing.set_start_method(chosen, force=True)
 
 

@@ -7,7 +7,6 @@ Its workers are torch's, with nothing of ours in them.
 
 from __future__ import annotations
 
-import atexit
 import collections
 import contextlib
 import itertools
@@ -19,7 +18,7 @@ from typing import Any, NoReturn
 import psutil
 
 from pytest_dataloader.child.trainer import conditions, script
-from pytest_dataloader.compat import loader_hooks, resource_tracker
+from pytest_dataloader.compat import exit_handlers, loader_hooks, process_state, resource_tracker
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import builders, generators, sources
 from pytest_dataloader.objects.exceptions import describe
@@ -112,12 +111,13 @@ class PlainObserver:
         return PlainPass(self._plan, self._channel, number, epoch)
 
 
-class Referee:
+class PlainTrainer:
     def __init__(self, job: Job, plan: Plan, channel: Channel) -> None:
         self._job, self._plan, self._channel = job, plan, channel
 
     def run(self) -> NoReturn:
         plan, channel, slot = self._plan, self._channel, self._channel.slot(TRAINER)
+        process_state.keep_sockets_in(channel.folder)
         resource_tracker.copy_messages(
             channel.folder, resource_tracker.blocks_now(), lambda name: None
         )
@@ -137,7 +137,7 @@ class Referee:
         except BaseException as error:
             channel.emit(Note("surfaced", Failure(Phase(slot.phase), describe(error))))
             self._leave()
-        atexit._run_exitfuncs()
+        exit_handlers.run_handlers()
         self._finish()
 
     def _train(self) -> None:

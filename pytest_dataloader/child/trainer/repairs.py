@@ -1,97 +1,101 @@
 """Undoes, in a forked trainer, what pytest and the fork from it did.
 
 What the user's own code set up stays as it is. Where the two cannot be told apart, the run gets a
-caveat as soon as the difference could matter.
+caveat as soon as the difference could matter. Each repair has its row in `model.changes`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import multiprocessing.forkserver
+import logging
 import multiprocessing.process
 import multiprocessing.synchronize as locks
-import multiprocessing.util
-import os
 import signal
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from pytest_dataloader.compat import exit_handlers
+from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.compat import exit_handlers, process_state
+from pytest_dataloader.objects import sources
 from pytest_dataloader.objects.graph import is_a, is_tensor, walk
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.runner import baseline
-from pytest_dataloader.system import descriptors, openmp, processes
+from pytest_dataloader.system import descriptors, openmp
 
-Caveat = Callable[[str], None]
 _PYTEST_PACKAGES = ("_pytest", "pytest_timeout", "xdist", "execnet")
 
 
-def shed_test_process() -> None:
+def shed_test_process(pytest_filters: list[Any]) -> None:
     # The test's garbage has finalizers, such as those that delete temporary folders.
     gc.freeze()
     exit_handlers.forget_handlers()
     _drop_pytest_signal_handlers()
-    _drop_pytest_warning_filters()
-    _forget_multiprocessing()
+    _drop_pytest_warning_filters(pytest_filters)
+    _drop_pytest_log_handlers()
+    process_state.forget_parents_processes()
     descriptors.part_offsets()
+
+
+def _is_pytests(value: Any) -> bool:
+    module = str(getattr(value, "__module__", ""))
+    return module.partition(".")[0] in _PYTEST_PACKAGES
 
 
 def _drop_pytest_signal_handlers() -> None:
     for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGCHLD):
-        module = str(getattr(signal.getsignal(number), "__module__", ""))
-        if module.partition(".")[0] in _PYTEST_PACKAGES:
+        if _is_pytests(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
 
 
-def _drop_pytest_warning_filters() -> None:
+def _drop_pytest_warning_filters(pytest_filters: list[Any]) -> None:
     """`-W error` is for the test. In training a warning is printed and loading goes on."""
-    from_pytest = {id(rule) for rule in baseline.pytest_filters if rule[0] == "error"}
+    # By identity, since the user's code may have added an equal filter.
+    dropped = {id(rule) for rule in pytest_filters if rule[0] == "error"}
     filters: Any = warnings.filters
-    kept = [rule for rule in filters if id(rule) not in from_pytest]
+    kept = [rule for rule in filters if id(rule) not in dropped]
     warnings.resetwarnings()
     filters += kept
-
-    # pytest records warnings in a list, which no one would read here.
-    module: Any = warnings
-    module._showwarnmsg_impl = lambda each: sys.stderr.write(module._formatwarnmsg(each))
+    process_state.print_warnings()
 
 
-def _forget_multiprocessing() -> None:
-    process: Any = multiprocessing.process
-    util: Any = multiprocessing.util
-    server: Any = multiprocessing.forkserver
-    process._children = set()
-    process.current_process()._config.update(daemon=False)
-    util._finalizer_registry.clear()
-    util._run_after_forkers()
-    server._forkserver.__init__()
+def _drop_pytest_log_handlers() -> None:
+    """They keep every record, which would look like a leak, and show none of them."""
+    root = logging.getLogger()
+    root.handlers = [handler for handler in root.handlers if not _is_pytests(handler)]
 
 
-def name_locks(plan: Plan, caveat: Caveat) -> None:
+def rename_modules(modules: Mapping[str, ModuleType]) -> None:
+    """Gives conftests that share one name a name each, by which their classes can be pickled."""
+    for name, module in modules.items():
+        sys.modules[name] = module
+        for value in vars(module).values():
+            if callable(value) and getattr(value, "__module__", None) == module.__name__:
+                value.__module__ = name
+
+
+def name_locks(plan: Plan) -> None:
     """A lock that was made for fork has no name by which a spawned worker could open it.
 
     That is a real fault, unless it came about because the test process's default is not the
     cell's, or because the `start` setting overruled the user's choice.
     """
-    util: Any = multiprocessing.util
-    default_differs = multiprocessing.get_start_method(allow_none=True) is None
-    if plan.cell.start in ("main", "fork") or not (default_differs or plan.forced_start):
+    user_chose = multiprocessing.get_start_method(allow_none=True) is not None
+    if plan.cell.start in ("main", "fork") or (user_chose and not plan.forced_start):
         return
-    inherited = list(util._afterfork_registry.values())
+    inherited = process_state.existing_locks()
 
     def reduce_lock(lock: Any) -> Any:
-        inner = lock._semlock
-        if inner.name is None and (plan.forced_start or any(lock is each for each in inherited)):
-            spawn = multiprocessing.get_context("spawn")
-            locks.SemLock.__init__(lock, inner.kind, inner._get_value(), inner.maxvalue, ctx=spawn)
-            caveat(
+        is_our_doing = plan.forced_start or any(lock is each for each in inherited)
+        if is_our_doing and process_state.was_made_for_fork(lock):
+            process_state.make_again_for_spawn(lock)
+            current_reporter().caveat(
                 f"a multiprocessing lock that was made for fork was made again for "
                 f"{plan.cell.start}; one from get_context('fork') would fail there"
             )
@@ -101,52 +105,43 @@ def name_locks(plan: Plan, caveat: Caveat) -> None:
         ForkingPickler.register(kind, reduce_lock)
 
 
-def adopt_helpers(roots: Mapping[str, Any]) -> bool:
+def take_over_objects(source: Any, built_in_test: bool) -> None:
+    """Makes what the source holds the trainer's own, as far as that can be done."""
+    has_helpers = _adopt_helpers(source)
+    if built_in_test:
+        reporter = current_reporter()
+        reporter.roots = {"dataset": sources.dataset_of(source)}
+        _own_shared_tensors(reporter.roots, has_helpers)
+        # Building the objects may be what started the pool, and training would then have it.
+        if openmp.was_used:
+            openmp.start_pool()
+
+
+def _adopt_helpers(source: Any) -> bool:
     """Lets the trainer ask after the test's child processes, as only their parent may.
 
-    True if the user's objects hold one.
+    True if the source holds one.
     """
-    held = False
-    for _, value in walk(roots, code=True):
-        if is_a(value, multiprocessing.process.BaseProcess) and value._popen:
-            if value._parent_pid != os.getpid():
-                value._parent_pid = os.getpid()
-                value._popen.poll = _poller(value._popen, lambda flag=os.WNOHANG: not flag)
-                held = True
-        elif is_a(value, subprocess.Popen) and not processes.is_own_child(value.pid):
-            value._internal_poll = _poller(value, lambda **_: False)
-            held = True
-    return held
+    kinds = (multiprocessing.process.BaseProcess, subprocess.Popen)
+    helpers = [value for _, value in walk({"source": source}, code=True) if is_a(value, kinds)]
+    adopted = [process_state.adopt(helper) for helper in helpers]
+    return any(adopted)
 
 
-def _poller(popen: Any, waits: Callable[..., bool]) -> Callable[..., int | None]:
-    def poll(*args: Any, **kwargs: Any) -> int | None:
-        if popen.returncode is None:
-            popen.returncode = processes.status_of(popen.pid, wait=waits(*args, **kwargs))
-        code: int | None = popen.returncode
-        return code
-
-    return poll
-
-
-def own_shared_tensors(roots: Mapping[str, Any], has_helpers: bool, caveat: Caveat) -> None:
+def _own_shared_tensors(roots: Mapping[str, Any], has_helpers: bool) -> None:
     """Copies tensors that the test process shared: they then count, and writes stay here."""
-    copies: dict[int, Any] = {}
+    # By the old storage's address. That storage is kept too, so that the address stays its own.
+    copies: dict[int, tuple[Any, Any]] = {}
     for path, tensor in walk(roots):
         with contextlib.suppress(NotImplementedError), torch.no_grad():
             if not (is_tensor(tensor) and not tensor.is_cuda and tensor.is_shared()):
                 continue
             if has_helpers:
-                caveat(f"{path} stays shared with the test's helper process, and is not counted")
+                caveat = f"{path} stays shared with the test's helper process, and is not counted"
+                current_reporter().caveat(caveat)
                 continue
             old = tensor.untyped_storage()
             if old.data_ptr() not in copies:
                 copies[old.data_ptr()] = old, old.clone().share_memory_()
-            new = copies[old.data_ptr()][1]
+            _, new = copies[old.data_ptr()]
             tensor.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def restore_openmp() -> None:
-    """For objects that the test built: building them may be what started the pool."""
-    if openmp.was_used:
-        openmp.start_pool()

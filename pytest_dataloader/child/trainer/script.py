@@ -123,7 +123,7 @@ class Runner:
         self._datasets_read: set[int] = set()
         self._inheritable: dict[object, Account] = {}
 
-    def focus_on(self, number: int, take_over: Callable[[Any], NoReturn]) -> None:
+    def hand_over(self, number: int, take_over: Callable[[Any], NoReturn]) -> None:
         """Stops the script where it would iterate this loader, and hands the loader over."""
         self._focus = number, take_over
 

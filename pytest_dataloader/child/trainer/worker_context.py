@@ -16,7 +16,12 @@ from typing import Any
 
 from pytest_dataloader.child.taps.queues import CountingQueue
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer.worker_processes import _KINDS, WorkerProcess, _Foreign, _Warm
+from pytest_dataloader.child.trainer.worker_processes import (
+    BY_START_METHOD,
+    ForeignWorker,
+    WarmWorker,
+    WorkerProcess,
+)
 from pytest_dataloader.child.trainer.workers import (
     Worker,
     known,
@@ -56,10 +61,10 @@ class WorkerContext(contexts.BaseContext):
 
     def _new_process(self, *args: Any, **kwargs: Any) -> WorkerProcess:
         if self._name == "spawn" and self._reporter.plan.warm:
-            return _Warm(*args, **kwargs)
-        if self._name in _KINDS:
-            return _KINDS[self._name](*args, **kwargs)
-        process: WorkerProcess = _Foreign(*args, **kwargs)
+            return WarmWorker(*args, **kwargs)
+        if self._name in BY_START_METHOD:
+            return BY_START_METHOD[self._name](*args, **kwargs)
+        process: WorkerProcess = ForeignWorker(*args, **kwargs)
         theirs = self._own_context.Process
         vars(process).update(vars(theirs()) | vars(process), launch=theirs._Popen)
         return process
@@ -75,7 +80,7 @@ class WorkerContext(contexts.BaseContext):
         slot.is_fork = self._name == "fork"
         process.setup = replace(self._reporter.setup, slot=number, place=place, start=self._name)
         queues = [arg for arg in kwargs.get("args", ()) if isinstance(arg, CountingQueue)]
-        known.append(Worker(process, queues, self))
+        known.append(Worker(process, queues, self._loader))
         self.started += 1
         return process
 
@@ -83,7 +88,7 @@ class WorkerContext(contexts.BaseContext):
         """Waits for a result. torch would take five seconds to notice some deaths."""
         deadline = time.monotonic() + timeout
         while True:
-            own = [member.process for member in working() if member.context is self]
+            own = [member.process for member in working() if member.loader == self._loader]
             by_sentinel = {process.sentinel: process for process in own}
             left = max(0, deadline - time.monotonic())
             ready = multiprocessing.connection.wait([reader, *by_sentinel], left)

@@ -63,25 +63,25 @@ class WorkerProcess(multiprocessing.process.BaseProcess):
         super().terminate()
 
 
-class _Forked(WorkerProcess, contexts.ForkProcess):
+class ForkedWorker(WorkerProcess, contexts.ForkProcess):
     pass
 
 
-class _Spawned(WorkerProcess, contexts.SpawnProcess):
+class SpawnedWorker(WorkerProcess, contexts.SpawnProcess):
     pass
 
 
-class _Served(WorkerProcess, contexts.ForkServerProcess):
+class ServedWorker(WorkerProcess, contexts.ForkServerProcess):
     pass
 
 
-class _Warm(_Spawned):
+class WarmWorker(SpawnedWorker):
     @staticmethod
     def _Popen(process: Any) -> Any:
         return warm_spawn.Popen(process)
 
 
-class _Foreign(WorkerProcess):
+class ForeignWorker(WorkerProcess):
     """A worker of another library's context, such as loky's, which launches it in its own way."""
 
     _start_method = None
@@ -91,4 +91,8 @@ class _Foreign(WorkerProcess):
         return vars(process).pop("launch")(process)
 
 
-_KINDS: dict[str, type[WorkerProcess]] = {"fork": _Forked, "spawn": _Spawned, "forkserver": _Served}
+BY_START_METHOD: dict[str, type[WorkerProcess]] = {
+    "fork": ForkedWorker,
+    "spawn": SpawnedWorker,
+    "forkserver": ServedWorker,
+}

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from pytest_dataloader.child.taps.queues import CountingQueue
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer.worker_context import WorkerContext
 from pytest_dataloader.child.trainer.worker_processes import WorkerProcess
 from pytest_dataloader.protocol.channel import Slot
 from pytest_dataloader.protocol.faults import ProcessState
@@ -22,7 +21,8 @@ class Worker:
 
     process: WorkerProcess
     queues: list[CountingQueue]
-    context: WorkerContext
+    #: The number of its loader.
+    loader: int
 
     @property
     def slot(self) -> Slot:

@@ -6,13 +6,11 @@ import atexit
 import gc
 import importlib.machinery
 import logging
-import multiprocessing.process
 import sys
 import weakref
 from typing import Any
 
-from pytest_dataloader.compat import torch_internals
-from pytest_dataloader.compat.exit_handlers import forget_handlers
+from pytest_dataloader.compat import exit_handlers, process_state, torch_internals
 from pytest_dataloader.model.origins import origin_of
 
 
@@ -20,7 +18,7 @@ class WorkerExit:
     """Ends a warm worker as a new interpreter ends, short of taking torch itself apart."""
 
     def __init__(self) -> None:
-        forget_handlers()
+        exit_handlers.forget_handlers()
         atexit.register(logging.shutdown)
         self._inherited = len(sys.modules)
         self._opened_library = False
@@ -46,10 +44,9 @@ class WorkerExit:
 
     def run_python_hooks(self) -> None:
         """The exit handlers, and then the finalizers of all that the worker's modules hold."""
-        atexit._run_exitfuncs()
+        exit_handlers.run_handlers()
         torch_internals.forget_worker()
-        process: Any = multiprocessing.process
-        process._current_process = None
+        process_state.forget_process_object()
         modules = [sys.modules.pop(name) for name in reversed(self._new_modules())]
         survivors = [weakref.ref(each) for each in modules if type(each) is type(sys)]
         del modules

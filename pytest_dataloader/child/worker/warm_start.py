@@ -17,7 +17,7 @@ from pytest_dataloader.system.shm import tmpfs
 from pytest_dataloader.system.streams import flush_streams
 
 
-def _become_worker(line: socket.socket) -> NoReturn:
+def become_worker(line: socket.socket) -> NoReturn:
     code = 1
     leaving = warm_exit.WorkerExit()
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import multiprocessing
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,9 +14,10 @@ import torch.utils.data
 from pytest_dataloader.child.taps import reporter
 from pytest_dataloader.child.taps.install import join_run
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.compat import loader_hooks
+from pytest_dataloader.compat import loader_hooks, process_state
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.objects.exceptions import current_stack
+from pytest_dataloader.protocol.programs import Train
 from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.setup import ProcessSetup
 from pytest_dataloader.system import descriptors
@@ -37,8 +37,7 @@ def boot(setup: ProcessSetup) -> None:
 def _stop_unguarded_script() -> None:
     def iterate(loader: Any, real: Callable[[], Any]) -> Any:
         this = current_reporter()
-        importing = getattr(multiprocessing.current_process(), "_inheriting", False)
-        if importing and (loader.num_workers or this.plan.settings.workers):
+        if process_state.is_importing_main() and (loader.num_workers or this.plan.settings.workers):
             frames = [frame for frame in current_stack() if origin_of(frame.file) == "user"]
             this.emit(Note("unguarded", frames[0]))
             reporter.exit_now(1)
@@ -80,7 +79,7 @@ def run(setup: ProcessSetup, loop: Callable[[], None]) -> None:
         sys.exit(1)
     if setup.start == "fork":
         _name_blind_spots(this, collections)
-    if this.plan.measure_memory:
+    if isinstance(this.plan.program, Train):
         this.report_memory()
     this.slot.enter(Phase.DONE)
 
@@ -97,7 +96,7 @@ def _name_blind_spots(this: reporter.Reporter, collections_before: int) -> None:
             "cannot be told in a fork of the test process, so set trainer=fresh"
         )
     settings = this.plan.settings
-    counts_memory = (settings.memory or settings.worker_memory) and not this.plan.fresh
+    counts_memory = (settings.memory or settings.worker_memory) and this.setup.is_forked
     if counts_memory and _full_collections() > collections_before:
         this.caveat(
             "a worker's garbage collection left out the objects of the test process, whose pages "

@@ -1,80 +1,90 @@
-"""Sends a job to a trainer that is a new interpreter."""
+"""Starts a trainer that is a new interpreter, and sends it the job in a file."""
 
 from __future__ import annotations
 
 import contextlib
-import multiprocessing.context
+import functools
 import multiprocessing.spawn
 import os
 import pickle
 import random
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from pytest_dataloader.child.trainer import trainer
+from pytest_dataloader.child.trainer import fresh
+from pytest_dataloader.compat import start_methods
 from pytest_dataloader.objects import pickles
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.objects.graph import is_tensor, walk
 from pytest_dataloader.protocol.job import Job
-from pytest_dataloader.protocol.setup import TrainerSetup
+from pytest_dataloader.protocol.setup import OWN_HASH_SEED, TrainerSetup
 from pytest_dataloader.runner import gpu
+from pytest_dataloader.runner.launchers.base import Entry, Launcher
 from pytest_dataloader.system import processes
 from pytest_dataloader.system.interpreter import python_command
 
 #: One for all of this process's fresh trainers, so that their runs can be compared.
 _HASH_SEED = str(random.SystemRandom().randrange(1, 2**32))
+#: Pickling may take as long as `stall`, or this long if that is more.
+_PICKLING_SECONDS = 15.0
 
 
 class CannotStart(Exception):
     """The job cannot be given to a new interpreter. The message says why."""
 
 
-def entry(job: Job, brief: TrainerSetup, deadline: float | None) -> Callable[[], NoReturn]:
-    """Writes the job to a file, and returns a function that turns a process into its trainer."""
-    path = os.path.join(brief.setup.folder, "job")
-    preparation = _preparation()
+class FreshLauncher(Launcher):
+    kind = "fresh"
 
-    def write() -> str:
-        try:
-            data = pickles.dumps((replace(job, prepare=None), _shared_tensors(job.source)))
-        except Exception as error:
-            return f"it cannot be pickled ({describe(error)})".partition("\n")[0]
-        with open(path, "wb") as file:
-            pickle.dump((brief, preparation, job.chosen_start, data), file)
-        return ""
+    def _entry(self, job: Job, setup: TrainerSetup, deadline: float | None) -> Entry:
+        path = os.path.join(setup.process.folder, "job")
+        write = functools.partial(_write, path, job, setup)
+        seconds = max(_PICKLING_SECONDS, setup.process.plan.settings.stall)
+        if deadline:
+            seconds = min(seconds, (deadline - time.monotonic()) / 2)
+        # Pickling reads all of the user's data, so it may crash or hang just as loading did, and
+        # is done in a fork. But a fork cannot read CUDA tensors.
+        obstacle = write() if gpu.is_initialised() else processes.ask_a_fork(write, seconds)
+        if obstacle is None:
+            raise CannotStart("pickling it crashed or took too long")
+        if obstacle:
+            raise CannotStart(obstacle)
+        return functools.partial(_become_interpreter, path, setup)
 
-    def enter() -> NoReturn:
-        if brief.template_socket is not None:
-            os.set_inheritable(brief.template_socket, True)
-        if "PYTHONHASHSEED" not in os.environ:
-            os.environ.update({"PYTHONHASHSEED": _HASH_SEED, setup.OWN_HASH_SEED: "1"})
-        code = f"import {trainer.__name__} as trainer; trainer.run_fresh(sys.argv[1])"
-        os.execv(sys.executable, python_command(code, path))
 
-    seconds = max(15.0, brief.setup.plan.settings.stall)
-    if deadline:
-        seconds = min(seconds, (deadline - time.monotonic()) / 2)
-    # Pickling reads all of the user's data, so it may crash or hang just as loading did. But a
-    # fork cannot read CUDA tensors.
-    obstacle = write() if gpu.is_initialised() else processes.ask_a_fork(write, seconds)
-    if obstacle != "":
-        raise CannotStart(obstacle or "pickling it crashed or took too long")
-    return enter
+def _write(path: str, job: Job, setup: TrainerSetup) -> str:
+    """Returns why the job cannot be pickled, or an empty string."""
+    job = replace(job, surroundings=replace(job.surroundings, renamed_modules={}))
+    try:
+        users_part = pickles.dumps((job, _shared_tensors(job.source)))
+    except Exception as error:
+        return f"it cannot be pickled ({describe(error)})".partition("\n")[0]
+    with open(path, "wb") as file:
+        pickle.dump((setup, _preparation(), users_part), file)
+    return ""
+
+
+def _become_interpreter(path: str, setup: TrainerSetup) -> NoReturn:
+    """Runs in the reaper's child."""
+    if setup.template_socket is not None:
+        os.set_inheritable(setup.template_socket, True)
+    if "PYTHONHASHSEED" not in os.environ:
+        os.environ["PYTHONHASHSEED"] = _HASH_SEED
+        os.environ[OWN_HASH_SEED] = "1"
+    code = f"import {fresh.__name__} as entry; entry.main(sys.argv[1])"
+    os.execv(sys.executable, python_command(code, path))
 
 
 def _preparation() -> dict[str, Any]:
     """What multiprocessing would tell a spawned process: the path, the folder, the main module."""
-    holder: Any = multiprocessing.context._default_context
-    chosen = holder._actual_context
-    preparation = multiprocessing.spawn.get_preparation_data("MainProcess")
-    # That call fixes the test process's start method, which is not ours to fix.
-    holder._actual_context = chosen
-    for key in ("authkey", "start_method"):
-        preparation.pop(key, None)
-    if not os.path.isfile(preparation.get("init_main_from_path", __file__)):
+    with start_methods.left_unsettled():
+        preparation = multiprocessing.spawn.get_preparation_data("MainProcess")
+    del preparation["authkey"], preparation["start_method"]
+    main_file = preparation.get("init_main_from_path")
+    if main_file and not os.path.isfile(main_file):
+        # The main module is a notebook, or was read from standard input.
         del preparation["init_main_from_path"]
     return preparation
 

@@ -23,7 +23,7 @@ class Template:
     """Importing starts at once and runs beside the caller. It ends when the caller does."""
 
     def __init__(self, preload: Sequence[str]) -> None:
-        self.template_socket, inside = socket.socketpair()
+        self.socket, inside = socket.socketpair()
         code = "import pytest_dataloader.child.template.template as t; t.main(*sys.argv[1:])"
         with inside:
             self._process = subprocess.Popen(
@@ -39,7 +39,7 @@ class Template:
     def settle(self) -> None:
         """Returns when it has imported all that it will, or has failed to."""
         if self._answer is None:
-            self._answer = self.template_socket.recv(4096).decode(errors="replace")
+            self._answer = self.socket.recv(4096).decode(errors="replace")
 
     def wait(self) -> None:
         self.settle()
@@ -48,12 +48,12 @@ class Template:
 
     def end_leftovers(self) -> None:
         with contextlib.suppress(OSError):
-            self.template_socket.send(RUN_IS_OVER)
+            self.socket.send(RUN_IS_OVER)
 
     def stop(self) -> None:
         # A template that is ready ends its workers and itself when the template_socket closes.
-        self.template_socket.shutdown(socket.SHUT_RDWR)
-        self.template_socket.close()
+        self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
         if self._answer != "ready":
             self._process.kill()
         self._process.wait()

@@ -7,10 +7,11 @@ import types
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pytest_dataloader.child.trainer.reproducer import reduction
 from pytest_dataloader.child.trainer.reproducer.definitions import Definitions, Unwritable
 from pytest_dataloader.child.trainer.reproducer.literals import Literals
-from pytest_dataloader.child.trainer.reproducer.reduction import Case
 from pytest_dataloader.objects import sources
+from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft, Style
 from pytest_dataloader.protocol.job import Job
 
@@ -35,7 +36,7 @@ class Extractor:
         # A call builds the whole loader, so it is read before the case changes it.
         drafts = {style: self._try(style, outer, inner) for style in self.styles if style.calls}
         if outer is not None:
-            self.case.apply(outer, inner)
+            reduction.apply(self.case, outer, inner)
         return [drafts.get(style) or self._try(style, outer, inner) for style in self.styles]
 
     def _try(self, style: Style, outer: Any, inner: Any) -> Draft | str:
@@ -89,7 +90,7 @@ class Extractor:
             return None
         options = {
             name: repr(value) if type(value) in _LITERAL else f"full.{name}"
-            for name, value in self.case.options(inner).items()
+            for name, value in reduction.options_of(self.case, inner).items()
         }
         full = made + path.removeprefix("loader")
         needed = any(value.startswith("full.") for value in options.values())
@@ -105,11 +106,11 @@ class Extractor:
             name: repr(value)
             if name.endswith("sampler") and type(value) is list
             else literals.write(value, name)
-            for name, value in self.case.options(inner).items()
+            for name, value in reduction.options_of(self.case, inner).items()
         }
 
     def _call(self, literals: Literals) -> str:
-        source = sources.resolved(self.job).source
+        source = self.job.source
         if not sources.is_function(source):
             raise Unwritable("a call of a target that is no function")
         written = literals.write(source)

@@ -1,0 +1,44 @@
+"""Which of a run's errors count, and which fault the training loop meets first."""
+
+from __future__ import annotations
+
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.protocol.faults import Failure, ProcessState
+from pytest_dataloader.protocol.progress import Phase
+
+USERS_CODE = (Phase.INIT, Phase.SAMPLER, Phase.FETCH, Phase.COLLATE)
+
+
+def counted(trace: Trace) -> list[Failure]:
+    """The errors that the taps reported, in the order that the loop meets them."""
+    # A callback's error is the test's own, and is raised again there.
+    failures = [failure for failure in trace.failures if failure.phase != Phase.CALLBACK]
+    if trace.finished and not trace.reraised:
+        # The workers' errors were in batches that were prefetched and never asked for.
+        failures = [failure for failure in failures if failure.place.worker < 0]
+    of_this_loader = [failure for failure in failures if failure.place.loader == trace.current]
+    return sorted(of_this_loader or failures, key=lambda failure: failure.place)
+
+
+def with_surfaced(trace: Trace) -> list[Failure]:
+    """Those, and then the error that the training loop caught."""
+    return [*counted(trace), *filter(None, [trace.surfaced])]
+
+
+def in_phase(trace: Trace, *phases: Phase) -> Failure | None:
+    return next((failure for failure in counted(trace) if failure.phase in phases), None)
+
+
+def first_met(trace: Trace) -> Failure | ProcessState | None:
+    """An error in the user's code, a batch that was not sent, or a dead process.
+
+    Which comes first does not depend on which worker was faster.
+    """
+    raised = in_phase(trace, *USERS_CODE)
+    if not raised and trace.surfaced and trace.surfaced.phase == Phase.SAMPLER:
+        raised = trace.surfaced
+    if raised and raised.phase == Phase.SAMPLER:
+        return raised
+    candidates: list[Failure | ProcessState | None] = [raised, in_phase(trace, Phase.SEND)]
+    candidates += trace.crashed
+    return min(filter(None, candidates), key=lambda fault: fault.place, default=None)

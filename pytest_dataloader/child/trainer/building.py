@@ -1,0 +1,85 @@
+"""Calls the source, numbers its loaders, and sets each up for the cell. Runs in the trainer.
+
+A loader's number must be the same in every run of a job, since an extra run asks for one by it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.child.trainer.cell_loader import CellLoader
+from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
+from pytest_dataloader.compat import loader_hooks, loader_options
+from pytest_dataloader.objects import builders, sources
+from pytest_dataloader.objects.holdings import holdings
+from pytest_dataloader.objects.sources import Loader
+from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.programs import MeasureSpeed, Train
+from pytest_dataloader.protocol.progress import Phase
+
+
+class Builder:
+    def __init__(self, job: Job, pacer: Pacer, built_in_test: bool) -> None:
+        self._job, self._pacer, self._built_in_test = job, pacer, built_in_test
+        self._reporter = current_reporter()
+        self._plan = self._reporter.plan
+        #: A loader's place in this list is its number.
+        self._numbered: list[Any] = []
+        self._started_early: dict[int, CellLoader] = {}
+
+    def build(self) -> list[Loader]:
+        with loader_hooks.hooked("__iter__", self._start_early):
+            loaders = sources.build(self._job)
+        numbers = [self._number_of(each.inner) for each in loaders]
+        if self._job.only_loader is None:
+            return loaders
+        return [loaders[numbers.index(self._job.only_loader)]]
+
+    def _number_of(self, loader: Any) -> int:
+        for number, known in enumerate(self._numbered):
+            if known is loader:
+                return number
+        self._numbered.append(loader)
+        return len(self._numbered) - 1
+
+    def _start_early(self, loader: Any, iterate: Callable[[], Any]) -> Any:
+        """Some loaders start their workers once, as they are built. Those must be the cell's."""
+        in_trainer = self._reporter is current_reporter()
+        in_source = in_trainer and self._reporter.slot.phase == Phase.SOURCE
+        if not (in_source and sources.is_loader(loader) and builders.starts_early(loader)):
+            return iterate()
+        number = self._number_of(loader)
+        if not self._runs_as_built():
+            with loader_options.in_process_for_now(loader):
+                return iterate()
+        if number not in self._started_early:
+            self._started_early[number] = CellLoader(loader, number)
+        early = PacedPass(self._pacer, self._started_early[number], epoch=0)
+        iterator = early.start(iterate)
+        early.drop()
+        self._reporter.slot.enter(Phase.SOURCE)
+        return iterator
+
+    def _runs_as_built(self) -> bool:
+        """Any other run changes the loader first, and then starts it again."""
+        is_whole = self._job.only_loader is None and self._job.reduced_to is None
+        return is_whole and isinstance(self._plan.program, Train | MeasureSpeed)
+
+    def has_started(self, cell_loader: CellLoader) -> bool:
+        return cell_loader.info.number in self._started_early
+
+    def set_up(self, loader: Loader) -> CellLoader:
+        number = self._number_of(loader.inner)
+        cell_loader = self._started_early.get(number) or CellLoader(loader.inner, number)
+        info = replace(cell_loader.info, label=loader.label, stage=loader.stage)
+        if self._plan.memory_limit and self._built_in_test:
+            inherited = sum(each.bytes for each in holdings(cell_loader.roots))
+            info = replace(info, inherited_bytes=inherited)
+        cell_loader.info = info
+        self._reporter.emit(info)
+        if workers := self._plan.experiment.pretend_workers:
+            cell_loader.pretend_to_be_worker(workers)
+        return cell_loader

@@ -1,0 +1,86 @@
+"""Calls the test's `step` and `before_epoch` in the trainer, and sends back what they give."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.child.trainer.cell_loader import CellLoader
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.places import Place
+from pytest_dataloader.objects import pickles, snapshot
+from pytest_dataloader.objects.graph import type_name
+from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.progress import Note, Phase
+from pytest_dataloader.protocol.samples import Attributes
+
+
+class CallbackFailed(BaseException):
+    """`step` or `before_epoch` raised. That is the test's own failure, and it is reported."""
+
+
+class Callbacks:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._reporter = current_reporter()
+        self._kept = 0
+
+    def step(self, batch: Any) -> None:
+        if self._kept < self._job.keep:
+            self._kept += 1
+            self._send("kept", batch, "keep cannot bring back a batch")
+        if self._job.step:
+            self._send("steps", self._call(self._job.step, batch), "step returned a value")
+
+    def before_epoch(self, outer: Any, cell_loader: CellLoader, epoch: int) -> None:
+        """Also notes what the call changes, where persistent workers could miss that."""
+        if not self._job.before_epoch:
+            return
+        plan = self._reporter.plan
+        reverts = plan.experiment.revert
+        if not (epoch == 1 and plan.record and (cell_loader.info.persistent or reverts)):
+            self._call(self._job.before_epoch, outer, epoch)
+            return
+        before = snapshot.take(cell_loader.roots, copies=reverts)
+        self._call(self._job.before_epoch, outer, epoch)
+        after = snapshot.take(cell_loader.roots)
+        paths = snapshot.changed(before, after)
+        if not paths:
+            return
+        if reverts:
+            snapshot.undo(before, paths)
+        changes = Attributes(
+            Place(cell_loader.info.number, epoch),
+            digests={path: after[path].digest for path in paths},
+            shown={path: f"{before[path].shown} -> {after[path].shown}" for path in paths},
+            shareable=snapshot.shareable(before, after, paths),
+        )
+        self._reporter.emit(changes)
+
+    def _send(self, kind: str, value: Any, what: str) -> None:
+        try:
+            data = pickles.dumps(value)
+        except Exception as error:
+            message = f"{what} ({type_name(value)}) that cannot be pickled: {error}"
+            raise UsageError(message) from None
+        self._reporter.emit(Note(kind, data))
+
+    def _call(self, callback: Callable[..., Any], *args: Any) -> Any:
+        self._reporter.slot.enter(Phase.CALLBACK)
+        try:
+            return callback(*args)
+        except BaseException as error:
+            self._reporter.report(Phase.CALLBACK, error, pickled=_pickled(error))
+            raise CallbackFailed from None
+
+
+def _pickled(error: BaseException) -> bytes | None:
+    """None if the test could not get it back, since some errors fail only to unpickle."""
+    with contextlib.suppress(Exception):
+        data = pickles.dumps(error)
+        pickle.loads(data)
+        return data
+    return None

@@ -1,0 +1,58 @@
+"""The entry point of a trainer that is a new interpreter.
+
+`main` reads the job from the file that the fresh launcher wrote. Unpickling it imports the user's
+modules, so the cell's default start method is set first.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.spawn
+import os
+import pickle
+from typing import Any, NoReturn
+
+from pytest_dataloader.child.trainer import conditions, referee, repairs
+from pytest_dataloader.child.trainer.trainer import Trainer
+from pytest_dataloader.compat import process_state
+from pytest_dataloader.protocol.channel import Channel
+from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.programs import Referee
+from pytest_dataloader.protocol.progress import Note
+from pytest_dataloader.protocol.setup import OWN_HASH_SEED, TrainerSetup
+from pytest_dataloader.system.interpreter import make_importable
+
+
+def main(path: str) -> NoReturn:
+    if os.environ.pop(OWN_HASH_SEED, None):
+        del os.environ["PYTHONHASHSEED"]
+    setup: TrainerSetup
+    with open(path, "rb") as file:
+        setup, preparation, users_part = pickle.load(file)
+    plan, folder = setup.process.plan, setup.process.folder
+    make_importable(setup.process.module_files)
+    conditions.set_default_start(plan, chosen=None)
+    try:
+        job = _unpack(preparation, users_part)
+    except BaseException as error:
+        reason = f"a new interpreter cannot load it ({type(error).__name__}: {error})"
+        Channel(folder).emit(Note("not_begun", reason.partition("\n")[0]))
+        os._exit(0)
+    if job.surroundings.chosen_start:
+        multiprocessing.set_start_method(job.surroundings.chosen_start, force=True)
+    if isinstance(plan.program, Referee):
+        referee.PlainTrainer(job, plan, Channel(folder)).run()
+    if plan.forced_start:
+        repairs.name_locks(plan)
+    Trainer(job, setup).run()
+
+
+def _unpack(preparation: dict[str, Any], users_part: bytes) -> Job:
+    # A main module with no guard then fails as it does under spawn, and starts no run of its own.
+    with process_state.importing_main():
+        multiprocessing.spawn.prepare(preparation)
+    sent: tuple[Job, list[Any]] = pickle.loads(users_part)
+    job, shared_tensors = sent
+    for tensor in shared_tensors:
+        tensor.share_memory_()
+    return job

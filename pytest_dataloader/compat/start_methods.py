@@ -1,0 +1,52 @@
+"""multiprocessing's default start method, which it offers no way to set or to watch.
+
+One object holds both the platform's default and the method that a program has settled on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import multiprocessing.context
+from collections.abc import Iterator
+from typing import Any
+
+_holder: Any = multiprocessing.context._default_context
+
+
+def set_platform_default(method: str) -> None:
+    _holder._default_context = multiprocessing.get_context(method)
+
+
+def overrule_choices() -> None:
+    """Makes `set_start_method` choose the platform's default, whatever it is asked for."""
+    default = _holder._default_context
+    _holder.get_context = lambda method=None: default
+
+
+@contextlib.contextmanager
+def left_unsettled() -> Iterator[None]:
+    """For a call that settles the start method in passing, which is not ours to settle."""
+    before = _holder._actual_context
+    try:
+        yield
+    finally:
+        _holder._actual_context = before
+
+
+def watch_for_a_choice() -> None:
+    """Makes a call of `set_start_method` distinguishable from the mere use of the default.
+
+    Both leave a context in the same attribute. So the contexts that are there now are exchanged
+    for twins that behave alike, and multiprocessing's own can then only come from such a call.
+    """
+    _holder._default_context = type(_holder._default_context)()
+    if _holder._actual_context is not None:
+        _holder._actual_context = type(_holder._actual_context)()
+
+
+def choice_since_watching() -> str | None:
+    for method in multiprocessing.get_all_start_methods():
+        if _holder._actual_context is multiprocessing.get_context(method):
+            return method
+    return None

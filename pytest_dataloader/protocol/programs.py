@@ -1,0 +1,108 @@
+"""Programs: what a trainer is asked to do with the user's source.
+
+The controller picks one for each run, and `child.trainer.programs` carries it out. A new kind of
+run is a new class in both places, and not a flag on the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_dataloader.protocol.case import Case
+from pytest_dataloader.protocol.drafts import Style
+
+#: What the sampler yields for one batch: a list of indices, or one index with batch_size=None.
+Request = Any
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One iteration over the loader."""
+
+    epoch: int
+    #: Stands in for the sampler.
+    order: tuple[Request, ...] | None = None
+    #: Seeds the global generators first.
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    """What each process notes in each pass, for the checks that compare runs."""
+
+    #: How many samples of a map-style dataset, and of a stream, are fingerprinted.
+    indexed: int
+    streamed: int
+    #: Fingerprint collated batches too.
+    batches: bool = False
+    #: Note the dataset's attributes when the pass begins.
+    attributes: bool = False
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Deliberate changes that an extra run makes, to see which of them moves the samples."""
+
+    #: Puts the stored generators in the state that they had in another run.
+    generators: Mapping[str, bytes] = field(default_factory=dict)
+    #: Moves every stored generator on.
+    perturb: bool = False
+    #: Moves these generators on before the first fetch, and again after it, past any reseeding.
+    disturb: tuple[str, ...] = ()
+    #: Gives all workers' global generators one seed.
+    pin_globals: bool = False
+    #: Loads in the trainer, but as the last of this many workers.
+    pretend_workers: int = 0
+    #: Undoes what `before_epoch` changed after the first epoch, as persistent workers do.
+    revert: bool = False
+
+
+@dataclass(frozen=True)
+class Train:
+    """The training loop, or the whole script. This is the run that gives a cell its verdict."""
+
+    record: Record | None = None
+
+
+@dataclass(frozen=True)
+class Referee:
+    """The same loop with no taps. It needs a fresh trainer."""
+
+
+@dataclass(frozen=True)
+class MeasureSpeed:
+    """The same loop, never waiting for the prefetch to fill, so that its own speed shows."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """An extra run of one loader. With no `passes` it runs the settings' epochs."""
+
+    passes: tuple[Pass, ...] = ()
+    record: Record | None = None
+    experiment: Experiment = field(default_factory=Experiment)
+
+
+@dataclass(frozen=True)
+class ListFiles:
+    """Runs the loop, and tells of each file that is opened."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Reads no sample, and answers with the `Parts` that a reproducer could leave out."""
+
+
+@dataclass(frozen=True)
+class Extract:
+    """Reads no sample, and answers with a `Draft`, or why there is none, for each style."""
+
+    case: Case
+    styles: tuple[Style, ...]
+    #: False for a source that raises, of which only the call can be written.
+    builds: bool = True
+
+
+Program = Train | Referee | MeasureSpeed | Replay | ListFiles | Survey | Extract
