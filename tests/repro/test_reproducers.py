@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest_dataloader.repro import privacy, script
 from pytest_dataloader.repro.shrink import minimal
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @given(

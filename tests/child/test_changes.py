@@ -24,7 +24,7 @@ from pytest_dataloader.model.changes import CHANGES
 
 
 def test_each_row_of_the_table_has_its_code_and_its_test():
-    text = "".join(file.read_text() for file in Path(__file__).parent.rglob("test_*.py"))
+    text = "".join(file.read_text() for file in Path(__file__).parents[1].rglob("test_*.py"))
     tests = {*re.findall(r"def (test_\w+)", text), *aimed.LOADERS}
     assert [change.test for change in CHANGES if change.test not in tests] == []
     assert all(pkgutil.resolve_name(f"pytest_dataloader.{each.made_by}") for each in CHANGES)
@@ -231,7 +231,7 @@ def test_the_hosts_later_mounts_arrive(can_mount, tmp_path):
 
 def test_lines_in_trainers_and_workers_count_under_pytest_cov(project):
     pytest.importorskip("pytest_cov")
-    manual = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     project.write(
         re.search(r"```toml\n(\[tool\.coverage.*?)```", manual, re.S)[1], "pyproject.toml"
     )

@@ -15,7 +15,7 @@ from pytest_dataloader.cli import main
 from pytest_dataloader.report import data, html, terminal
 
 #: Written by the first release. It must open in every later one, so never write it again.
-STORED = Path(__file__).parent / "stored" / "schema-1.json"
+STORED = Path(__file__).parents[1] / "stored" / "schema-1.json"
 HOSTILE = "</pre><script>document.body.append('ran' + 'away')</script>|`"
 
 

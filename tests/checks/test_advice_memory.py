@@ -124,7 +124,7 @@ def test_fewer_batches_in_flight(run, find, bare):
 def test_the_printed_sampler_fits_and_is_the_examples(run, find, editor, bare):
     dataset, settings = range(5_000_000), {"memory": bare + 80 * MIB, "batches": 10, **QUICK}
     (code,) = code_in(find("memory-limit", dataset, settings=settings, batch_size=64, shuffle=True))
-    assert code in (Path(__file__).parents[1] / "examples/permutation_sampler.py").read_text()
+    assert code in (Path(__file__).parents[2] / "examples/permutation_sampler.py").read_text()
     alone = {}
     exec(code, alone)
     sampler = alone["PermutationSampler"]

@@ -7,7 +7,7 @@ import pytest
 from pytest_dataloader.model.codes import CODES
 from pytest_dataloader.model.settings import DECLARED
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize(("page", "names"), [("findings.md", CODES), ("settings.md", DECLARED)])
