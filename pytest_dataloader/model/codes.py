@@ -25,6 +25,7 @@ COMPARED = (
     "frozen-randomness",
     "data-mismatch",
     "stale-worker-state",
+    "dataset-mutated",
 )
 MEMORY = ("worker-memory", "memory-limit")
 CODES = LOUD + COMPARED + MEMORY
