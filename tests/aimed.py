@@ -17,6 +17,7 @@ import uuid
 import warnings
 from collections import UserDict
 from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -383,3 +384,31 @@ def own_identity(index, name):
 @aimed(main=None)
 def dataset_that_knows_the_main_process():
     return loader(Calls(own_identity, ("MainProcess", "Process", "Fork", "Spawn")))
+
+
+@aimed(in_test=False, spawn=None)
+def persistent_workers_from_before_the_lambda():
+    dataset = Calls(warn)
+    made = loader(dataset, persistent_workers=True)
+    next(iter(made))
+    dataset.function = lambda index: None
+    return made
+
+
+@aimed(in_test=False, fork=None)
+def process_pool_that_stays_open():
+    FOLDERS.append(ProcessPoolExecutor(1))
+    return loader(list(FOLDERS[-1].map(abs, range(8))))
+
+
+class KeepsOnlyTheIterator:
+    def __init__(self):
+        self.batches = iter(loader(Numbers()))
+
+    def __iter__(self):
+        return self.batches
+
+
+@aimed(in_test=False, fork=None)
+def wrapper_without_its_loader():
+    return KeepsOnlyTheIterator()

@@ -1,4 +1,8 @@
-"""Everything that is known about one run, in bounded space."""
+"""Everything that is known about one run, in bounded space.
+
+The monitor adds each event as it arrives, and the checks read the result. A `Note` sets the field
+that it names, or is added to it if that is a list.
+"""
 
 from __future__ import annotations
 
@@ -35,8 +39,10 @@ class Trace:
     #: Batches that reached the loop, by loader.
     batches_from: Counter[int] = field(default_factory=Counter)
     finished: bool = False
-    #: A script was stopped before its end.
-    stopped_early: bool = False
+    #: A script's epoch was ended early, or the script was stopped before its end.
+    script_was_cut: bool = False
+    #: A script was told a shorter `len(loader)` than the true one.
+    shortened_lengths: bool = False
     seconds: float = 0.0
     longest_wait: float = 0.0
 
@@ -109,7 +115,7 @@ class Trace:
 
     @property
     def cut_short(self) -> bool:
-        return self.stopped_early or any(each.cut_short for each in self.passes)
+        return self.script_was_cut or any(each.cut_short for each in self.passes)
 
     @property
     def over_memory(self) -> bool:
@@ -200,6 +206,10 @@ class Trace:
                 # What a script did on its way to the loader in focus is no part of the run.
                 self.batches_from.clear()
                 self.passes.clear()
+                self.script_was_cut = False
+            case Note(kind="not_of_the_source"):
+                # The source only used this loader on its way to those that it gave.
+                self.loaders.pop(event.value, None)
             case Note(kind="batch_from"):
                 self.batches_from[event.value] += 1
             case Note(kind="caveats" | "steps" | "kept" | "died_leaving" | "opened"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import multiprocessing.util
 import weakref
 from typing import Any
 
@@ -14,6 +15,13 @@ def forget_handlers() -> None:
     for entry in finalize._registry.values():
         entry.atexit = False
     finalize._registered_with_atexit = False
+
+
+def run_programs_handlers() -> None:
+    """All but multiprocessing's, which would wait for children that the reaper is to end."""
+    util: Any = multiprocessing.util
+    atexit.unregister(util._exit_function)
+    run_handlers()
 
 
 def run_handlers() -> None:

@@ -34,6 +34,18 @@ def left_unsettled() -> Iterator[None]:
         _holder._actual_context = before
 
 
+def unsettle_default() -> str | None:
+    """Undoes the settling of the platform's own default, so that a program may still choose.
+
+    Returns that method, if it was settled.
+    """
+    if type(_holder._actual_context) is not type(_holder._default_context):
+        return None
+    method: str = _holder._actual_context.get_start_method()
+    _holder._actual_context = None
+    return method
+
+
 def watch_for_a_choice() -> None:
     """Makes a call of `set_start_method` distinguishable from the mere use of the default.
 

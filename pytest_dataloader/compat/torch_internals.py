@@ -150,12 +150,15 @@ def take_live_iterator(loader: Any) -> Any:
     return iterator
 
 
+def has_foreign_workers(iterator: Any) -> bool:
+    return any(worker._parent_pid != os.getpid() for worker in getattr(iterator, "_workers", ()))
+
+
 def shut_down_own_workers(iterator: Any) -> bool:
     """False if its workers belong to another process."""
-    workers = getattr(iterator, "_workers", ())
-    if any(worker._parent_pid != os.getpid() for worker in workers):
+    if has_foreign_workers(iterator):
         return False
-    if workers:
+    if getattr(iterator, "_workers", ()):
         iterator._shutdown_workers()
     return True
 

@@ -91,6 +91,13 @@ CHANGES = (
     ),
     Change(
         "condition",
+        "child.trainer.script:Runner.shortened",
+        "`len(loader)` tells of that cut, since Lightning validates after so many batches.",
+        "test_a_loop_that_trusts_the_length_reaches_its_validation",
+        "A script that then raises is run again with the true lengths.",
+    ),
+    Change(
+        "condition",
         "child.trainer.write_guard:WriteGuard",
         "A script whose epoch was cut short must not save its half-trained model.",
         "test_nothing_is_saved_after_a_cut",
@@ -233,6 +240,13 @@ CHANGES = (
         "Tensors that the test shared must count toward the limit, and keep the test's values.",
         "test_the_users_objects_are_untouched",
         "They stay shared with a helper process, and a caveat says that they are not counted.",
+    ),
+    Change(
+        "repair",
+        "child.trainer.kept_iterators:restart",
+        "Workers that the test started are not the cell's, so they are started again.",
+        "test_a_wrapper_that_started_in_the_test",
+        "A caveat says so for persistent workers, which would have kept older state.",
     ),
     Change(
         "repair",

@@ -1,6 +1,6 @@
-"""Notices loaders that someone else's code builds and iterates: a script's, a test's, a source's.
+"""Tells where a loader was built, and from where it is being iterated, by reading the stack.
 
-A subclass need not call `DataLoader`'s own methods, so the hooks go on every class of the family.
+The trainer uses this for a script's loaders and a source's, and the audit for a test's.
 """
 
 from __future__ import annotations
@@ -63,8 +63,11 @@ def is_being_built(loader: Any) -> bool:
 
 
 def starts_early(loader: Any) -> bool:
-    """Whether the loader is iterated by its own constructor, or by that of a wrapper."""
-    return any(
+    """Whether workers that start now will still serve the loader when training begins.
+
+    They do if they are persistent, or if its own constructor or a wrapper's starts them.
+    """
+    return loader.persistent_workers or any(
         each is loader or (hasattr(type(each), "__iter__") and not is_a(each, Dataset))
         for each in _under_construction()
     )

@@ -25,7 +25,7 @@ _CHOICE = "set_start_method"
 
 class Effects(NamedTuple):
     chooses_start: bool
-    #: Its top-level calls that set warning filters.
+    #: The calls by which it sets warning filters.
     filter_calls: list[ast.stmt]
 
 
@@ -41,20 +41,38 @@ def _run_at_import(node: ast.AST) -> Iterator[ast.AST]:
             yield from _run_at_import(child)
 
 
+def _statements_run(tree: ast.Module) -> list[ast.stmt]:
+    """The module's own statements, with those of each of its functions that they call."""
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+
+    def with_callees(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+        for statement in body:
+            yield statement
+            name = _called(statement.value) if isinstance(statement, ast.Expr) else None
+            # Each is followed once, so that one which calls itself ends.
+            if callee := functions.pop(name or "", None):
+                yield from with_callees(callee.body)
+
+    return list(with_callees(tree.body))
+
+
+def _sets_filter(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and _called(statement.value) in _FILTERS
+
+
 @functools.cache
 def _effects_in(file: str) -> Effects | None:
-    with contextlib.suppress(OSError, SyntaxError, ValueError):
+    try:
         source = Path(file).read_bytes()
-        if any(name.encode() in source for name in (*_FILTERS, _CHOICE)):
-            tree = ast.parse(source)
-            chooses = any(_called(node) == _CHOICE for node in _run_at_import(tree))
-            calls: list[ast.stmt] = [
-                each
-                for each in tree.body
-                if isinstance(each, ast.Expr) and _called(each.value) in _FILTERS
-            ]
-            return Effects(chooses, calls) if chooses or calls else None
-    return None
+        if not any(name.encode() in source for name in (*_FILTERS, _CHOICE)):
+            return None
+        statements = _statements_run(ast.parse(source))
+    except (OSError, SyntaxError, ValueError):
+        return None
+    nodes = (node for statement in statements for node in _run_at_import(statement))
+    chooses_start = any(_called(node) == _CHOICE for node in nodes)
+    filter_calls = list(filter(_sets_filter, statements))
+    return Effects(chooses_start, filter_calls) if chooses_start or filter_calls else None
 
 
 def _users_file(module: Any) -> str | None:
@@ -98,6 +116,6 @@ def behind(source: Any, known: dict[str, Effects]) -> list[tuple[types.ModuleTyp
 
 def set_filters_again(module: types.ModuleType, effects: Effects) -> None:
     for call in effects.filter_calls:
-        # The module may have deleted a name that the call used.
+        # The call may use a function's argument, or a name that the module has since deleted.
         with contextlib.suppress(NameError):
             exec(compile(ast.Module([call], []), str(module.__file__), "exec"), vars(module))

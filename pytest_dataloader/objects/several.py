@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ class Part(NamedTuple):
     value: Any
 
 
-def stage_of(label: str) -> int:
+def _stage_of(label: str) -> int:
     """Testing and predicting come after training. Any other loader may live beside the rest."""
     later = [label.lower().startswith(word) for word in ("test", "predict")]
     return 1 + later.index(True) if any(later) else 0
@@ -52,19 +53,29 @@ def holds_loaders(value: Any, is_loader: Callable[[Any], bool]) -> bool:
     return False
 
 
-def parts_of(value: Any) -> Iterator[Part]:
+def stages_of(value: Any) -> Iterator[list[Part]]:
+    """A data module's later stages are set up only when they are asked for, as Lightning does."""
     if not is_data_module(value):
-        yield from _items(Part("", "", value))
+        parts = list(_items(Part("", "", value)))
+        for stage in sorted({_stage_of(part.label) for part in parts}):
+            yield [part for part in parts if _stage_of(part.label) == stage]
         return
     if _defines(value, "prepare_data"):
         value.prepare_data()
-    for stage, methods in _METHODS.items():
+    has_setup = _defines(value, "setup")
+    takes_stage = has_setup and bool(inspect.signature(value.setup).parameters)
+    if has_setup and not takes_stage:
+        value.setup()
+    for name, methods in _METHODS.items():
         defined = [method for method in methods if _defines(value, method)]
-        if defined and _defines(value, "setup"):
-            value.setup(stage)
-        for method in defined:
-            label = method.removesuffix("_dataloader")
-            yield from _items(Part(label, f".{method}()", getattr(value, method)()))
+        if defined and takes_stage:
+            value.setup(name)
+        yield [part for method in defined for part in _parts_from(value, method)]
+
+
+def _parts_from(module: Any, method: str) -> Iterator[Part]:
+    label = method.removesuffix("_dataloader")
+    return _items(Part(label, f".{method}()", getattr(module, method)()))
 
 
 def _items(whole: Part) -> Iterator[Part]:

@@ -1,5 +1,7 @@
 """How a run's processes talk: an append-only log of events, and a board of current state.
 
+The trainer and the workers write, each to its own slot of the board, and the monitor reads.
+
 Both are files in the run's folder. So they reach workers under every start method, survive a
 crash, and never block a writer.
 """
@@ -70,6 +72,15 @@ class Slot(ctypes.Structure):
         if len(data) <= _REQUEST_BYTES:
             ctypes.memmove(ctypes.addressof(self) + Slot.request_bytes.offset, data, len(data))
             self.request_size = len(data)
+
+    def note_index(self, position: int, index: Any) -> None:
+        self.position = position
+        self.has_index = type(index) is int and abs(index) < 2**63
+        if self.has_index:
+            self.index = index
+        if position > 0:
+            self.warmed = True
+        self.ticks += 1
 
     def current(self) -> tuple[Any, tuple[Any, ...]]:
         """The request in hand, and the narrowest known set of indices being worked on."""

@@ -11,11 +11,23 @@ from pytest_dataloader.protocol.case import Case
 
 
 @dataclass(frozen=True)
+class ScriptLimits:
+    """How far a script's loaders run."""
+
+    batches: int | None
+    epochs: int
+    #: Whether `len(loader)` tells of the cut.
+    shortens_lengths: bool = True
+
+
+@dataclass(frozen=True)
 class Script:
     """A source that is a whole training script."""
 
     path: str
     args: tuple[str, ...] = ()
+    #: None takes them from the settings. An extra run must go the way that the first one went.
+    limits: ScriptLimits | None = None
 
 
 @dataclass(frozen=True)

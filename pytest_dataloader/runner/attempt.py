@@ -16,7 +16,7 @@ from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.objects import sources
-from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.job import Job, Script, ScriptLimits
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Train
 from pytest_dataloader.protocol.progress import Phase
@@ -41,6 +41,11 @@ def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
     trace = _first_run(job, plan, caller)
     found = _diagnose(trace)
     caller = caller.quietly()
+    if found and found.code == "source-error" and trace.shortened_lengths:
+        # The script may compute with `len(loader)`, so it gets another run with the true one.
+        job = limited_as(job, replace(trace, shortened_lengths=False))
+        trace = supervise(job, plan, LAUNCHERS[trace.trainer], caller)
+        found = _diagnose(trace)
     if found and found.code == "worker-crash" and _room_cures_bus_error(job, trace, caller):
         trace.cured_by_room = True
         found = _diagnose(trace)
@@ -59,6 +64,15 @@ def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
     if trace.trainer == FORK.kind:
         return _clear_the_fork(job, trace, found, caller)
     return trace, found
+
+
+def limited_as(job: Job, trace: Trace) -> Job:
+    """Has a script take the way that it took in this run, whatever the next run's settings."""
+    if not isinstance(job.source, Script) or job.source.limits:
+        return job
+    settings = trace.plan.settings
+    limits = ScriptLimits(settings.batches, settings.epochs, trace.shortened_lengths)
+    return replace(job, source=replace(job.source, limits=limits))
 
 
 def short_stall(trace: Trace) -> float:

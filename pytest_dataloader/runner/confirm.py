@@ -15,7 +15,7 @@ from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.runner.attempt import FRESH_START, run_fresh, short_stall
+from pytest_dataloader.runner.attempt import FRESH_START, limited_as, run_fresh, short_stall
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.launchers.fresh import CannotStart
 
@@ -42,7 +42,7 @@ def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ru
     if not caller.has_time(FRESH_START):
         return _unable("the test's timeout was near")
     try:
-        run = run_fresh(job, _plan_for(trace, found), caller.quietly())
+        run = run_fresh(limited_as(job, trace), _plan_for(trace, found), caller.quietly())
     except CannotStart as obstacle:
         return _unable(f"the source cannot go to a new interpreter, since {obstacle}")
     if run.refusal:
@@ -57,6 +57,8 @@ def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ru
     if expects_failure == (met is not None):
         unlimited = trace.plan.shm_limit and not run.plan.shm_limit
         return Ruling("agrees", ["the referee ran with no limit on /dev/shm"] if unlimited else [])
+    if met and run.surfaced and run.surfaced.phase == Phase.SOURCE:
+        return _unable(f"building the loader a second time raised {met.surfaced_as}")
     if met:
         caveat = f"the referee disagrees: plain torch fails here with {met.surfaced_as}"
         return Ruling("disagrees", [caveat], [met])

@@ -7,14 +7,14 @@ from types import TracebackType
 
 from pytest_dataloader.compat import loader_options
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.objects import generators, sources
+from pytest_dataloader.objects import generators, unpacking
 from pytest_dataloader.protocol.job import Job
 
 
 def traceback_here(job: Job, settings: Settings) -> TracebackType | None:
     generators.seed_globals(settings.seed)
     try:
-        for loader in sources.build(job):
+        for loader in itertools.chain.from_iterable(unpacking.stages(job)):
             with loader_options.in_process_for_now(loader.inner):
                 for epoch in range(settings.epochs):
                     if job.before_epoch:

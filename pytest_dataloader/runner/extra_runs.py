@@ -18,7 +18,7 @@ from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.runner.attempt import short_stall
+from pytest_dataloader.runner.attempt import limited_as, short_stall
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.launchers.kinds import LAUNCHERS
 from pytest_dataloader.runner.supervisor import supervise
@@ -31,7 +31,7 @@ def for_current_loader(job: Job, trace: Trace) -> Job:
     """The job cut down to the loader that the trace is at, if it has several."""
     has_several = isinstance(job.source, Script) or trace.loader.label
     if has_several and job.only_loader is None:
-        return replace(job, only_loader=trace.current)
+        return replace(limited_as(job, trace), only_loader=trace.current)
     return job
 
 
@@ -128,6 +128,9 @@ def _require_success(trace: Trace) -> None:
 
 
 def _is_same_fault(found: Finding, again: Finding | None) -> bool:
+    if again and found.code == "traceback-lost":
+        # The code that hid the error may be a script's, which an extra run leaves out.
+        return _error_type(found) == _error_type(again)
     if not again or again.code != found.code:
         return False
     # These two show as different errors in a worker and in the training process.

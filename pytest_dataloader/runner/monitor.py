@@ -1,4 +1,9 @@
-"""Decides when a run is over: finished, failed, stuck or too large. Runs in the supervisor."""
+"""Reads a run's events into its trace, and decides when the run is over. Runs in the controller.
+
+The supervisor calls `is_over` until it is true, and then `conclude`, before the reaper ends the
+run's processes. A run is over when its trainer has left, when it is stuck or too large, or shortly
+after a fault that the training loop might wait for ever to see.
+"""
 
 from __future__ import annotations
 
@@ -17,31 +22,17 @@ from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.faults import ProcessState
 from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Exited, Phase
+from pytest_dataloader.runner.stalls import LOOK_SECONDS, StallClock
 from pytest_dataloader.system import processes
 
 #: After a fault that the loop may never see: time for the loop to show what it does see.
 _GRACE = 0.3
-#: Start-up may be idle for this many stalls, or these seconds if that is longer.
-_STARTUP_STALLS, _STARTUP_SECONDS = 3, 15
-#: Imports and a source that keep the processor busy get this many such allowances.
-_BUSY_ALLOWANCES = 20
-_STARTING = (Phase.BOOT, Phase.SOURCE, Phase.START)
+#: How long a process may take to answer a signal.
 _ANSWER_SECONDS = 2.0
-
-
-def _cpu_seconds(pid: int) -> float:
-    try:
-        return float(sum(psutil.Process(pid).cpu_times()[:4]))
-    except psutil.Error:
-        return 0.0
-
-
-def _cpu_seconds_with_children(pid: int) -> float:
-    try:
-        children = psutil.Process(pid).children(recursive=True)
-    except psutil.Error:
-        return 0.0
-    return _cpu_seconds(pid) + sum(_cpu_seconds(child.pid) for child in children)
+#: A stack is written piece by piece, so the rest is waited for once its first frame is there.
+_DUMP_SECONDS = 0.05
+#: Memory is added up at most this often, and for at most one part in this many of the time.
+_MEMORY_SECONDS, _MEMORY_SHARE = 0.05, 4
 
 
 class Monitor:
@@ -49,13 +40,10 @@ class Monitor:
         self, channel: Channel, trace: Trace, container: Container, deadline: float | None
     ) -> None:
         self._channel, self._trace, self._container = channel, trace, container
-        self._deadline = deadline
-        #: The referee's processes have no taps, so only its batches show progress.
-        self._has_taps = not isinstance(trace.plan.program, Referee)
+        self._clock = StallClock(trace, deadline)
+        #: The exit code of each process that has ended, by its slot.
         self._codes: dict[int, int | None] = {}
-        self._ticks: object = None
-        self._cpu = 0.0
-        self._moved_at = self._busy_at = self._looked_at = self._measure_at = time.monotonic()
+        self._looked_at = self._measure_at = time.monotonic()
         self._fault_at: float | None = None
 
     def read(self) -> None:
@@ -81,53 +69,30 @@ class Monitor:
 
     def _has_fault(self) -> bool:
         """Whether something happened after which the loop may wait for ever."""
-        trace, limit = self._trace, self._trace.plan.settings.worker_memory
+        trace = self._trace
+        if self._codes or trace.shm_full or trace.cuda or trace.unguarded:
+            return True
         unseen = (Phase.BOOT, Phase.SEND, Phase.THREAD)
-        return bool(
-            self._codes
-            or trace.shm_full
-            or trace.cuda
-            or trace.unguarded
-            or any(failure.phase in unseen for failure in trace.failures)
-            or (limit and any(use.holdings and use.worker >= 0 for use in trace.memory.values()))
-        )
+        if any(failure.phase in unseen for failure in trace.failures):
+            return True
+        # A worker tells what it holds only when it has gained more than it may.
+        workers = (use for use in trace.memory.values() if use.worker >= 0)
+        return bool(trace.plan.settings.worker_memory) and any(use.holdings for use in workers)
 
     def _has_stalled(self, now: float) -> bool:
-        trace, slots = self._trace, self._channel.active()
-        ticks = [(number, slot.pid, slot.ticks) for number, slot in slots.items()]
-        warmed = all(slot.warmed or slot.phase == Phase.IDLE for slot in slots.values())
-        if ticks != self._ticks:
-            if warmed and trace.delivered:
-                trace.longest_wait = max(trace.longest_wait, now - self._moved_at)
-            self._ticks, self._moved_at, self._busy_at = ticks, now, now
-            return False
-        idle = now - self._moved_at
-        if now > self._looked_at + 0.5 and idle > 0.5:
+        slots = self._channel.active()
+        idle = self._clock.idle_seconds(slots, now)
+        if min(idle, now - self._looked_at) > LOOK_SECONDS:
             self._looked_at = now
-            self._look_at_processes(slots, now)
-        stall = trace.plan.settings.stall
-        allowance = max(_STARTUP_STALLS * stall, _STARTUP_SECONDS)
-        starting = any(slot.phase in _STARTING for slot in slots.values())
-        if starting:
-            stalled = now - self._busy_at > allowance or idle > _BUSY_ALLOWANCES * allowance
-        elif warmed:
-            stalled = idle > stall
-        else:
-            stalled = now - self._busy_at > stall or idle > allowance
-        if self._deadline and now > self._deadline:
-            quiet = now - self._busy_at if starting or not warmed else idle
-            stalled |= quiet > max(0.5, 2 * trace.longest_wait)
-        if stalled:
-            trace.stalled_for = idle
-        return stalled
+            self._clock.note_processor_use(slots, now)
+            self._note_dead_workers(slots)
+        if not self._clock.has_stalled(slots, now):
+            return False
+        self._trace.stalled_for = idle
+        return True
 
-    def _look_at_processes(self, slots: dict[int, Slot], now: float) -> None:
-        cpu = sum(_cpu_seconds(slot.pid) for slot in slots.values() if slot.phase != Phase.LOOP)
-        if not self._has_taps and TRAINER in slots:
-            cpu = _cpu_seconds_with_children(slots[TRAINER].pid)
-        if cpu > self._cpu + 0.02:
-            self._busy_at = now
-        self._cpu = cpu
+    def _note_dead_workers(self, slots: dict[int, Slot]) -> None:
+        """The trainer tells of a death only while it waits for a batch."""
         for number, slot in slots.items():
             if number != TRAINER and not processes.is_alive(slot.pid) and slot.phase != Phase.DONE:
                 self._codes.setdefault(number, processes.exit_code(slot.pid))
@@ -139,8 +104,8 @@ class Monitor:
         if now > self._measure_at and self._channel.active():
             # Between steps the trainer adds shared memory too. This catches a runaway.
             trace.add(self._container.total(self._channel, trace.loader.inherited_bytes, 0, 0))
-            self._measure_at = now + max(0.05, 4 * (time.monotonic() - now))
-        # A sampler is let finish its list, so that its cost is known.
+            self._measure_at = now + max(_MEMORY_SECONDS, _MEMORY_SHARE * (time.monotonic() - now))
+        # A sampler may finish its list while the machine has room, so that its cost is known.
         drawing = self._channel.slot(TRAINER).phase == Phase.SAMPLER and not trace.sampler_cost
         return trace.over_memory and not (drawing and psutil.virtual_memory().available > GIB)
 
@@ -155,14 +120,20 @@ class Monitor:
             if slot.phase != Phase.DONE and not slot.dismissed and not trace.refusal:
                 trace.crashed.append(self._state(number, slot, code))
         timed_out = trace.surfaced and "DataLoader timed out" in trace.surfaced.error.message
-        if (trace.stalled_for or timed_out) and self._has_taps:
-            waiting = (Phase.IDLE, Phase.LOOP)
-            stuck = {n: slot for n, slot in slots.items() if slot.phase not in waiting} or slots
-            self._signal(stuck, signals.DUMP_STACK)
-            self._wait_until(lambda: all(map(self._channel.dumped_stack, stuck)))
-            time.sleep(0.05)  # a dump is written piece by piece
-            trace.stuck = [self._state(number, slot, None) for number, slot in stuck.items()]
+        # The referee's processes have no taps to answer with.
+        has_taps = not isinstance(trace.plan.program, Referee)
+        if has_taps and (trace.stalled_for or timed_out):
+            self._ask_for_stacks(slots)
         self._turn_to_faulty_loader()
+
+    def _ask_for_stacks(self, slots: dict[int, Slot]) -> None:
+        waiting = (Phase.IDLE, Phase.LOOP)
+        at_work = {number: slot for number, slot in slots.items() if slot.phase not in waiting}
+        stuck = at_work or slots
+        self._signal(stuck, signals.DUMP_STACK)
+        self._wait_until(lambda: all(map(self._channel.dumped_stack, stuck)))
+        time.sleep(_DUMP_SECONDS)
+        self._trace.stuck = [self._state(number, slot, None) for number, slot in stuck.items()]
 
     def _turn_to_faulty_loader(self) -> None:
         """One loader's worker may fail while the loop is at another."""

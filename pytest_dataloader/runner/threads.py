@@ -6,6 +6,7 @@ import threading
 import types
 from typing import Any
 
+from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.objects.graph import attributes, is_a, walk
 
 
@@ -14,7 +15,9 @@ def serving(source: Any) -> list[str]:
     others = [each for each in threading.enumerate() if each is not threading.current_thread()]
     if not others:
         return []
-    held = {id(value) for _, value in walk({"source": source}, code=True)}
+    # A running iterator has threads too, but the trainer starts one of its own.
+    objects = walk({"source": source}, code=True, stop=torch_internals.is_iterator)
+    held = {id(value) for _, value in objects}
     return [thread.name for thread in others if held & set(map(id, _works_on(thread)))]
 
 

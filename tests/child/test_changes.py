@@ -37,8 +37,10 @@ def test_a_start_method_that_the_test_chose_stands(project):
         def unpicklable():
             return Numbers(at=1, fault=lambda: torch.zeros(2, dtype=torch.int64))
 
+        multiprocessing.Lock()
+
         def test_chooses(dl):
-            multiprocessing.set_start_method("fork", force=True)
+            multiprocessing.set_start_method("fork")
             dl.check(unpicklable())
 
         def test_after_that(dl):
@@ -70,7 +72,11 @@ def test_a_given_start_overrules_the_code(run, source):
 def test_what_a_module_does_on_import_stands(project):
     module = """
         import multiprocessing, warnings
-        warnings.filterwarnings("error", "truncated")
+
+        def be_strict():
+            warnings.filterwarnings("error", "truncated")
+
+        be_strict()
         multiprocessing.set_start_method("fork", force=True)
 
         class Images(list):
@@ -273,3 +279,49 @@ def test_log_records_are_not_kept(run, caplog):
         return len(caplog.records)
 
     assert run(range(1), "main", step=logs).steps == [0]
+
+
+class Prefetches:
+    def __init__(self):
+        self.loader = DataLoader(range(4), num_workers=1)
+        self.batches = iter(self.loader)
+
+    def __iter__(self):
+        return self.batches
+
+
+class Generates(Prefetches):
+    def __init__(self):
+        self.loader = DataLoader(range(4), num_workers=1)
+        self.batches = (batch for batch in self.loader)
+
+
+@pytest.mark.parametrize("start", ["main", "fork"])
+def test_a_wrapper_that_started_in_the_test(run, start):
+    wrapper = Prefetches()
+    assert run(wrapper, start, step=int).steps == [0, 1, 2, 3] == list(map(int, wrapper))
+    with pytest.raises(UsageError, match=r"Generates\.batches is a generator.*pass a function"):
+        run(Generates(), start)
+
+
+class Centred(list):
+    mean = 0
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) - self.mean
+
+
+def centred_too_late():
+    loader = DataLoader(Centred([1, 3]), num_workers=1, persistent_workers=True)
+    loader.dataset.mean = sum(map(int, loader)) // 2
+    return loader
+
+
+def test_persistent_workers_that_the_source_started_are_kept(run):
+    assert run(centred_too_late, step=int).steps == [1, 3]
+    assert "were started again" in run(centred_too_late()).caveats[0]
+
+
+def test_a_loader_that_the_source_only_used_is_no_part_of_the_result(run):
+    result = run(lambda: list(centred_too_late().dataset))
+    assert (len(result.loaders), result.caveats) == (1, [])

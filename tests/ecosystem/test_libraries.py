@@ -159,3 +159,25 @@ def test_a_loader_keeps_another_librarys_context(project):
     """)
     project.pytest("-k", "spawn").assert_outcomes(passed=1)
     assert project.runs[0]["cell"]["start"] == "loky"
+
+
+LIGHTNING = """
+    import lightning, torch
+    from loaders import Numbers, missing
+    from torch.utils.data import DataLoader
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch): pass
+        def validation_step(self, batch): pass
+        def configure_optimizers(self): pass
+
+    train, val = DataLoader(Numbers(10**6)), DataLoader(Numbers(at=3, fault=missing))
+    lightning.Trainer(max_epochs=9).fit(Model(), train, val)
+"""
+
+
+@pytest.mark.dataloader(start="main", workers=0, batches=5)
+def test_lightning_validates_after_a_shortened_epoch(dl, project):
+    pytest.importorskip("lightning")
+    with dl.finds("dataset-error", match=r"dataset\[3\]"):
+        dl.script(project.write(LIGHTNING, "train.py"))

@@ -138,3 +138,8 @@ def test_the_referee_says_what_it_cannot_run(run):
 )
 def test_each_finding_has_its_basis(run, source, settings, basis):
     assert [found.basis for found in run(source, settings=settings).findings] == [basis]
+
+
+def test_a_source_that_cannot_be_called_twice_is_not_blamed(run, tmp_path):
+    result = run(lambda: (tmp_path / "out").mkdir() or range(2), "main", {"confirm": True})
+    assert result.ok and result.referee == "unable" and "FileExistsError" in result.caveats[0]

@@ -1,4 +1,7 @@
-"""The reaper: a fork of the test process that starts the trainer and cleans up after it.
+"""The reaper: a fork of the controller that starts the trainer and cleans up after it.
+
+A launcher calls `run` in the fork. The reaper mounts the run's /dev/shm, so that every process of
+the run is in its namespace.
 
 It runs none of the user's code, and it outlives the test process. So the run's processes and
 files are removed even when pytest is killed.
@@ -30,14 +33,17 @@ from pytest_dataloader.system.streams import redirect_output
 
 #: A killed process may take this long to release its memory.
 _PATIENCE = 10.0
+#: Most processes end with their group. The others are searched for only after this long.
+_GROUP_SECONDS = 0.05
 
 
 def run(
-    channel: Channel, plan: Plan, line: socket.socket, trainer: Callable[[], object]
+    channel: Channel, plan: Plan, to_controller: socket.socket, trainer: Callable[[], object]
 ) -> NoReturn:
-    """`line` leads to the supervisor. Input or a hang-up on it means that the run is over."""
+    """Input or a hang-up on `to_controller` means that the run is over."""
     group = None
     try:
+        # A collection here would run the finalizers of the test's garbage a second time.
         gc.disable()
         parent = os.getppid()
         # Ctrl-C then reaches the test process alone, which ends the run in order.
@@ -51,9 +57,9 @@ def run(
         if (group := os.fork()) == 0:
             if callable(tests_handler):
                 signal.signal(signal.SIGCHLD, tests_handler)
-            line.close()
+            to_controller.close()
             _start_trainer(channel, trainer)
-        _wait(channel, plan, line, group, parent)
+        _wait(channel, plan, to_controller, group, parent)
     except BaseException as error:
         channel.emit(Note("refusal", f"the run could not be set up: {error}"))
     finally:
@@ -65,17 +71,17 @@ def run(
                 _remove_named_memory(channel, [each.pid for each in unlisted], before)
         finally:
             shutil.rmtree(channel.folder, ignore_errors=True)
-            _hang_up(line)
+            _hang_up(to_controller)
 
 
-def _hang_up(line: socket.socket) -> NoReturn:
+def _hang_up(to_controller: socket.socket) -> NoReturn:
     """Lets go of the test's files, locks and ports first, since the test goes on at once."""
     try:
         for descriptor in descriptors.open_now():
-            if descriptor != line.fileno():
+            if descriptor != to_controller.fileno():
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
-        line.shutdown(socket.SHUT_RDWR)
+        to_controller.shutdown(socket.SHUT_RDWR)
     finally:
         os._exit(0)
 
@@ -96,25 +102,27 @@ def _start_trainer(channel: Channel, trainer: Callable[[], object]) -> NoReturn:
         os._exit(0)
 
 
-def _wait(channel: Channel, plan: Plan, line: socket.socket, trainer: int, parent: int) -> None:
+def _wait(
+    channel: Channel, plan: Plan, to_controller: socket.socket, trainer: int, parent: int
+) -> None:
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
     poller = select.poll()
-    poller.register(line, select.POLLIN)
+    poller.register(to_controller, select.POLLIN)
     poller.register(woken, select.POLLIN)
     running = True
-    # Another fork of the test process may hold the line open, so watch the parent too.
+    # Another fork of the test process may hold the socket open, so watch the parent too.
     while os.getppid() == parent:
         if running and (ended := os.waitpid(trainer, os.WNOHANG))[0]:
             running = False
             used = tmpfs.Meter().used() if plan.backend == "tmpfs" else None
             channel.emit(Exited(TRAINER, trainer, os.waitstatus_to_exitcode(ended[1]), used))
             with contextlib.suppress(OSError):
-                line.send(b"x")
+                to_controller.send(b"x")
         ready = dict(poller.poll(500))
-        if line.fileno() in ready:
+        if to_controller.fileno() in ready:
             return
         if ready:
             woken.recv(4096)
@@ -130,12 +138,12 @@ def _has_children() -> bool:
 
 
 def _end_descendants(group: int) -> None:
-    """As subreaper we inherit every orphan, even one that left the trainer's process group."""
+    """The reaper inherits every orphan, even one that left the trainer's process group."""
     with contextlib.suppress(OSError):
         os.killpg(group, signal.SIGKILL)
     began = time.monotonic()
     while _has_children() and (waited := time.monotonic() - began) < _PATIENCE:
-        if waited > 0.05:
+        if waited > _GROUP_SECONDS:
             processes.kill_descendants()
         time.sleep(0.002)
 

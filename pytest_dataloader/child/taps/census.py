@@ -38,8 +38,6 @@ def census(roots: Mapping[str, Any]) -> Descriptors | None:
     most = max((files for folder, files in by_folder.items() if folder), key=len, default=[])
     example = most[-1] if len(most) >= _MARGIN else None
     limit -= len(not_counted)
-    return (
-        Descriptors(limit, dict(kinds.most_common()), example, holder_of_most(roots))
-        if kinds
-        else None
-    )
+    if not kinds:
+        return None
+    return Descriptors(limit, dict(kinds.most_common()), example, holder_of_most(roots))

@@ -44,15 +44,19 @@ def _minority(
     odd = [position for position, key in enumerate(keys) if key != usual_key]
     if not odd:
         return None
-    this, usual = outlines[odd[0]], outlines[keys.index(usual_key)]
+    differing, usual = outlines[odd[0]], outlines[keys.index(usual_key)]
     path = next(
         path
-        for path in [*this, *usual]
-        if this.get(path, _ABSENT)[:detail] != usual.get(path, _ABSENT)[:detail]
+        for path in [*differing, *usual]
+        if differing.get(path, _ABSENT)[:detail] != usual.get(path, _ABSENT)[:detail]
     )
     if path not in usual and path == "sample":
-        return odd[0], len(odd), f"it is {_say(this[path])}, and the others have {', '.join(usual)}"
-    mine, theirs = _say(this.get(path, _ABSENT)), _say(usual.get(path, _ABSENT))
+        return (
+            odd[0],
+            len(odd),
+            f"it is {_say(differing[path])}, and the others have {', '.join(usual)}",
+        )
+    mine, theirs = _say(differing.get(path, _ABSENT)), _say(usual.get(path, _ABSENT))
     return odd[0], len(odd), f"{path} is {mine} there, and {theirs} in the others"
 
 

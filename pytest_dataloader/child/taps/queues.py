@@ -1,4 +1,9 @@
-"""The loader's queues, which count what passes and report what the feeder thread drops."""
+"""The loader's queues, which count what passes and report what the feeder thread drops.
+
+The trainer's `WorkerContext` makes them, and both ends use them. A result is queued, then pickled
+by the feeder thread, which moves its tensors to shared memory, and then sent. The worker's slot
+counts each stage, and from those counts the trainer knows when the prefetch is full.
+"""
 
 from __future__ import annotations
 

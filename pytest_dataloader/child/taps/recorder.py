@@ -1,4 +1,8 @@
-"""Fingerprints the first samples of a pass, for the checks that compare runs."""
+"""Fingerprints the first samples of a pass, for the checks that compare runs.
+
+The fetch tap calls it in whichever process loads. In an extra run it also makes the experiment's
+changes to the random generators.
+"""
 
 from __future__ import annotations
 

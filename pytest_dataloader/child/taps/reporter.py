@@ -1,4 +1,8 @@
-"""The reporter inside the trainer and inside each worker."""
+"""The one object through which the trainer, or a worker, tells the controller anything.
+
+`attach` makes it when the process joins the run. A forked worker inherits its trainer's hooks, so
+every hook asks `current_reporter()` at the time of the call, and keeps none of its own.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,10 @@ from pytest_dataloader.protocol.signals import DUMP_STACK, REPORT_MEMORY
 from pytest_dataloader.protocol.usage import Holding, MemoryUse
 from pytest_dataloader.system import memory
 
+#: The real `os._exit`, which `attach` replaces with one that leaves a stack behind.
 exit_now = os._exit
+#: The largest attributes that are named when memory runs out.
+_MOST_HOLDINGS = 20
 
 
 class Reporter:
@@ -98,15 +105,16 @@ class Reporter:
             self._held_before = holdings.holdings(self.roots)
             self._baseline = memory.read(os.getpid()).heap_private
 
-    def report_memory(self, *, explain: bool = False) -> bool:
-        """True if this worker has gained more than it may."""
+    def report_memory(self, *, explain: bool = False) -> None:
+        """Also tells what holds the memory, if asked or if this worker has gained too much."""
         now = memory.read(os.getpid())
         gained = None if self._baseline is None else max(0, now.heap_private - self._baseline)
         limit = self.plan.settings.worker_memory
         over = bool(self.in_worker and limit and gained and gained > limit)
-        held = holdings.holdings(self.roots, self._held_before)[:20] if over or explain else ()
+        held: tuple[Holding, ...] = ()
+        if over or explain:
+            held = holdings.holdings(self.roots, self._held_before)[:_MOST_HOLDINGS]
         self.emit(MemoryUse(self.slot.worker, now.uss, now.pss, gained, held))
-        return over
 
     def caveat(self, text: str) -> None:
         self.emit(Note("caveats", text))

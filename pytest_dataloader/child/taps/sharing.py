@@ -1,6 +1,7 @@
 """Meters torch's shared-memory allocations, and redirects them under the emulated backend.
 
-Runs in the trainer and in each worker.
+torch calls these hooks in the trainer and in each worker, also from a queue's feeder thread. On a
+real mount an allocation that does not fit is reported, and then left to fail as in training.
 """
 
 from __future__ import annotations

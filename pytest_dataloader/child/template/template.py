@@ -1,4 +1,9 @@
-"""The warm template's own process: imports torch once, then forks a worker for each order."""
+"""The warm template's own process: imports torch once, then forks a worker for each request.
+
+The controller starts it through `runner.launchers.warm`. It imports none of the user's modules, so
+that each worker imports them afresh. When the controller's socket closes, it ends its workers and
+itself.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +15,7 @@ import select
 import signal
 import socket
 
+from pytest_dataloader.child.trainer import worker_context
 from pytest_dataloader.child.worker.warm_start import become_worker
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.protocol.warm_requests import NUMBER, RUN_IS_OVER
@@ -19,7 +25,8 @@ from pytest_dataloader.system import huge_pages, processes
 def main(descriptor: str, *preload: str) -> None:
     template_socket = socket.socket(fileno=int(descriptor))
     try:
-        for name in ("pytest_dataloader.child.trainer.worker_context", *preload):
+        # A worker unpickles the trainer's process object, so that module is needed too.
+        for name in (worker_context.__name__, *preload):
             importlib.import_module(name)
         torch_internals.import_ahead()
     except Exception as error:
@@ -35,43 +42,43 @@ def main(descriptor: str, *preload: str) -> None:
 
 
 def _serve(template_socket: socket.socket) -> None:
-    """Each worker has a line to its trainer: its exit code goes out, and a hang-up ends it."""
+    """Each worker has a socket to its trainer: its exit code goes out, and a hang-up ends it."""
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    lines: dict[int, socket.socket] = {}
+    connections: dict[int, socket.socket] = {}
     while True:
         poller = select.poll()
         poller.register(template_socket, select.POLLIN)
         poller.register(woken, select.POLLIN)
-        for line in lines.values():
-            # Not for input: the worker may still be reading its order from the line.
-            poller.register(line, select.POLLHUP)
+        for connection in connections.values():
+            # Not for input: the worker may still be reading its request from the connection.
+            poller.register(connection, select.POLLHUP)
         ready = dict(poller.poll())
-        for pid in [pid for pid, line in lines.items() if line.fileno() in ready]:
+        for pid in [pid for pid, connection in connections.items() if connection.fileno() in ready]:
             _kill(pid)
-            lines.pop(pid).close()
+            connections.pop(pid).close()
         if woken.fileno() in ready:
             woken.recv(4096)
-            _reap(lines)
+            _reap(connections)
         if template_socket.fileno() in ready:
             message, passed, _, _ = socket.recv_fds(template_socket, 1, 1)
             if not message:
                 return
             if message == RUN_IS_OVER:
                 # What a worker started may outlive it, as torch's shared-memory manager must.
-                if _reap(lines):
+                if _reap(connections):
                     processes.kill_descendants()
                 continue
-            line = socket.socket(fileno=passed[0])
+            connection = socket.socket(fileno=passed[0])
             if (pid := os.fork()) == 0:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                for other in (template_socket, woken, waker, *lines.values()):
+                for other in (template_socket, woken, waker, *connections.values()):
                     other.close()
-                become_worker(line)
-            lines[pid] = line
+                become_worker(connection)
+            connections[pid] = connection
 
 
 def _kill(pid: int) -> None:
@@ -81,13 +88,13 @@ def _kill(pid: int) -> None:
             send(pid, signal.SIGKILL)
 
 
-def _reap(lines: dict[int, socket.socket]) -> bool:
+def _reap(connections: dict[int, socket.socket]) -> bool:
     """Tells trainers how their workers ended. False if no child is left."""
     try:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if line := lines.pop(ended[0], None):
-                with line, contextlib.suppress(OSError):
-                    line.sendall(NUMBER.pack(os.waitstatus_to_exitcode(ended[1])))
+            if connection := connections.pop(ended[0], None):
+                with connection, contextlib.suppress(OSError):
+                    connection.sendall(NUMBER.pack(os.waitstatus_to_exitcode(ended[1])))
     except ChildProcessError:
         return False
     return True

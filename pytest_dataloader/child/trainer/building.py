@@ -5,7 +5,7 @@ A loader's number must be the same in every run of a job, since an extra run ask
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,12 @@ from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.compat import loader_hooks, loader_options
-from pytest_dataloader.objects import builders, sources
+from pytest_dataloader.objects import builders, sources, unpacking
 from pytest_dataloader.objects.holdings import holdings
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.programs import MeasureSpeed, Train
-from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.protocol.progress import Note, Phase
 
 
 class Builder:
@@ -28,15 +28,35 @@ class Builder:
         self._plan = self._reporter.plan
         #: A loader's place in this list is its number.
         self._numbered: list[Any] = []
+        #: The loaders that the source has iterated while the present stage was built.
+        self._started_by_source: list[Any] = []
         self._started_early: dict[int, CellLoader] = {}
 
-    def build(self) -> list[Loader]:
+    def stages(self) -> Iterator[list[Loader]]:
+        """Builds each stage when it is asked for. With `only_loader`, gives just that one."""
+        stages = unpacking.stages(self._job, self._started_by_source)
+        while stage := self._next_stage(stages):
+            numbers = [self._number_of(each.inner) for each in stage]
+            self._let_go_of_others(numbers)
+            if self._job.only_loader is None:
+                yield stage
+            elif self._job.only_loader in numbers:
+                yield [stage[numbers.index(self._job.only_loader)]]
+                return
+
+    def _next_stage(self, stages: Iterator[list[Loader]]) -> list[Loader] | None:
+        self._reporter.slot.enter(Phase.SOURCE)
         with loader_hooks.hooked("__iter__", self._start_early):
-            loaders = sources.build(self._job)
-        numbers = [self._number_of(each.inner) for each in loaders]
-        if self._job.only_loader is None:
-            return loaders
-        return [loaders[numbers.index(self._job.only_loader)]]
+            return next(stages, None)
+
+    def _let_go_of_others(self, numbers: list[int]) -> None:
+        """A loader that the source used and did not keep must end, with its workers."""
+        for loader in self._started_by_source:
+            if (number := self._number_of(loader)) not in numbers:
+                self._reporter.emit(Note("not_of_the_source", number))
+                self._numbered[number] = None
+                self._started_early.pop(number, None)
+        self._started_by_source.clear()
 
     def _number_of(self, loader: Any) -> int:
         for number, known in enumerate(self._numbered):
@@ -46,12 +66,14 @@ class Builder:
         return len(self._numbered) - 1
 
     def _start_early(self, loader: Any, iterate: Callable[[], Any]) -> Any:
-        """Some loaders start their workers once, as they are built. Those must be the cell's."""
+        """Some loaders start their workers once, before the loop. Those must be the cell's."""
         in_trainer = self._reporter is current_reporter()
         in_source = in_trainer and self._reporter.slot.phase == Phase.SOURCE
         if not (in_source and sources.is_loader(loader) and builders.starts_early(loader)):
             return iterate()
         number = self._number_of(loader)
+        if not any(loader is each for each in self._started_by_source):
+            self._started_by_source.append(loader)
         if not self._runs_as_built():
             with loader_options.in_process_for_now(loader):
                 return iterate()

@@ -6,7 +6,6 @@ behave as the training script's own would.
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -28,6 +27,7 @@ class Inheritance:
     """What the controller found out about itself just before the fork."""
 
     pytest_filters: list[Any]
+    settled_start: str | None
     #: The user's modules whose import changed the process.
     import_effects: dict[str, Effects]
     openmp_is_released: bool
@@ -60,5 +60,5 @@ def _redo_import_effects(job: Job, inheritance: Inheritance) -> str | None:
     for module, effects in import_effects.behind(job.source, inheritance.import_effects):
         import_effects.set_filters_again(module, effects)
         if effects.chooses_start:
-            chosen = multiprocessing.get_start_method(allow_none=True)
+            chosen = inheritance.settled_start
     return chosen

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import workers
+from pytest_dataloader.child.trainer import kept_iterators, workers
 from pytest_dataloader.child.trainer.building import Builder
 from pytest_dataloader.child.trainer.callbacks import Callbacks
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
@@ -43,8 +43,10 @@ class Loop:
         #: Empty, unless an extra run asks for passes of its own.
         self._replayed = self._reporter.plan.replay.passes
 
-    def run(self, loaders: list[sources.Loader]) -> None:
-        for stage in sources.stages(loaders):
+    def run(self, stages: Iterator[list[sources.Loader]]) -> None:
+        loaders = []
+        for stage in stages:
+            loaders += stage
             self._run_stage([_Running(each.outer, self._builder.set_up(each)) for each in stage])
         if isinstance(self._reporter.plan.program, Train):
             self._reporter.report_memory()
@@ -109,5 +111,5 @@ class Loop:
     def _start(self, running: _Running, epoch: int) -> Any:
         predates_the_cell = epoch == 0 and not self._builder.has_started(running.cell_loader)
         if predates_the_cell or self._replayed:
-            running.cell_loader.restart_kept_iterators()
+            kept_iterators.restart(running.outer, running.cell_loader.loader)
         return iter(running.outer)

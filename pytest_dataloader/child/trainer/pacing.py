@@ -186,11 +186,14 @@ class PacedPass:
     def end(self, cut_short: bool) -> None:
         self._become_current()
         self._report_moved_files()
+        self._report_done(cut_short)
+        workers.report_bad_exits()
+        self._let_go()
+        self._reporter.slot.enter(Phase.CALLBACK)
+
+    def _report_done(self, cut_short: bool) -> None:
         number, seconds = self.cell_loader.info.number, self._last_at - self._first_at
         self._reporter.emit(PassDone(number, self._epoch, self.batches, cut_short, seconds))
-        workers.report_bad_exits()
-        self.drop()
-        self._reporter.slot.enter(Phase.CALLBACK)
 
     def _report_moved_files(self) -> None:
         """Only the workers read, so a position that moved here is one that they share."""
@@ -201,7 +204,13 @@ class PacedPass:
                 self._reporter.emit(SharedOffsets(tuple(moved)))
 
     def drop(self) -> None:
-        """Lets go of the loader, so that it lives no longer than in training."""
+        """For a pass that its caller has left before the end."""
+        if self.batches and self._reporter is current_reporter():
+            self._report_done(cut_short=False)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """The loader must live no longer than in training."""
         if self in self._pacer.open_passes:
             self._pacer.open_passes.remove(self)
         if self._pacer.current is self:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +29,13 @@ from pytest_dataloader.protocol.programs import (
 )
 from pytest_dataloader.protocol.progress import Note
 
+#: The groups of loaders that live together. Each is built when it is asked for.
+Stages = Iterator[list[Loader]]
+
+
+def _first(stages: Stages) -> Loader:
+    return next(stages)[0]
+
 
 class Looping:
     """Iterates the loaders, as the plan's passes and experiment say."""
@@ -37,14 +45,15 @@ class Looping:
         self._reporter = current_reporter()
         self._builder = Builder(job, pacer, built_in_test)
 
-    def build(self) -> list[Loader]:
-        return self._builder.build()
+    def build(self) -> Stages:
+        return self._builder.stages()
 
-    def run(self, loaders: list[Loader]) -> None:
+    def run(self, stages: Stages) -> None:
         if case := self._job.reduced_to:
-            outer, inner = reduction.apply(case, loaders[0].outer, loaders[0].inner)
-            loaders = [replace(loaders[0], outer=outer, inner=inner)]
-        Loop(self._job, self._pacer, self._builder).run(loaders)
+            loader = _first(stages)
+            outer, inner = reduction.apply(case, loader.outer, loader.inner)
+            stages = iter([[replace(loader, outer=outer, inner=inner)]])
+        Loop(self._job, self._pacer, self._builder).run(stages)
 
 
 class ListingFiles(Looping):
@@ -59,8 +68,8 @@ class ListingFiles(Looping):
 
 
 class Surveying(Looping):
-    def run(self, loaders: list[Loader]) -> None:
-        self._reporter.emit(Note("answer", reduction.parts_of(loaders[0].inner)))
+    def run(self, stages: Stages) -> None:
+        self._reporter.emit(Note("answer", reduction.parts_of(_first(stages).inner)))
 
 
 class Extracting(Looping):
@@ -70,15 +79,13 @@ class Extracting(Looping):
         assert isinstance(program, Extract)
         return program
 
-    def build(self) -> list[Loader]:
-        return super().build() if self._program.builds else []
-
-    def run(self, loaders: list[Loader]) -> None:
+    def run(self, stages: Stages) -> None:
         # Few runs need this, and every fresh trainer would pay for its import.
         from pytest_dataloader.child.trainer.reproducer.extract import Extractor
 
         extractor = Extractor(self._job, self._program.case, self._program.styles)
-        self._reporter.emit(Note("answer", extractor(loaders[0] if loaders else None)))
+        loader = _first(stages) if self._program.builds else None
+        self._reporter.emit(Note("answer", extractor(loader)))
 
 
 _RUNNERS: dict[type, type[Looping]] = {

@@ -17,10 +17,10 @@ from typing import Any, NoReturn
 
 import psutil
 
-from pytest_dataloader.child.trainer import conditions, script
+from pytest_dataloader.child.trainer import conditions, script, targets
 from pytest_dataloader.compat import exit_handlers, loader_hooks, process_state, resource_tracker
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.objects import builders, generators, sources
+from pytest_dataloader.objects import builders, generators, sources, unpacking
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.faults import Failure
@@ -128,7 +128,9 @@ class PlainTrainer:
             if isinstance(self._job.source, Script):
                 generators.seed_globals(plan.settings.seed)
                 observer = PlainObserver(plan, channel)
-                script.Runner(plan, channel, observer, self._finish).run(self._job.source)
+                script.Runner(
+                    self._job.source, plan.settings, channel, observer, self._finish
+                ).run()
             else:
                 self._train()
         except UsageError as error:
@@ -137,48 +139,60 @@ class PlainTrainer:
         except BaseException as error:
             channel.emit(Note("surfaced", Failure(Phase(slot.phase), describe(error))))
             self._leave()
-        exit_handlers.run_handlers()
+        if not isinstance(self._job.source, Script):
+            exit_handlers.run_programs_handlers()
         self._finish()
 
     def _train(self) -> None:
-        job, plan = sources.resolved(self._job), self._plan
+        job, plan = targets.resolved(self._job), self._plan
         generators.seed_globals(plan.settings.seed)
+
+        started: list[Any] = []
 
         def vary_early(loader: Any, iterate: Callable[[], Any]) -> Any:
             if sources.is_loader(loader) and builders.starts_early(loader):
                 conditions.vary(loader, plan, default_workers=2)
+                started[:] = [loader]
             return iterate()
 
-        with loader_hooks.hooked("__iter__", vary_early):
-            loaders = sources.build(job)
-        for each in loaders:
-            conditions.vary(each.inner, plan, default_workers=2)
-        for stage in sources.stages(loaders):
-            held: list[collections.deque[Any]] = [collections.deque() for _ in stage]
-            for epoch in range(plan.settings.epochs):
-                epochs = [
-                    self._epoch(each.outer, epoch, batches)
-                    for each, batches in zip(stage, held, strict=True)
-                ]
-                for _ in itertools.zip_longest(*epochs):
-                    pass
+        stages = unpacking.stages(job, started)
+        while True:
+            self._channel.slot(TRAINER).enter(Phase.SOURCE)
+            with loader_hooks.hooked("__iter__", vary_early):
+                stage = next(stages, None)
+            started.clear()
+            if not stage:
+                return
+            self._run_stage(stage)
+
+    def _run_stage(self, stage: list[sources.Loader]) -> None:
+        for loader in stage:
+            conditions.vary(loader.inner, self._plan, default_workers=2)
+        held: list[collections.deque[Any]] = [collections.deque() for _ in stage]
+        for epoch in range(self._plan.settings.epochs):
+            turns = [
+                self._epoch(loader.outer, epoch, batches)
+                for loader, batches in zip(stage, held, strict=True)
+            ]
+            for _ in itertools.zip_longest(*turns):
+                pass
 
     def _epoch(self, loader: Any, epoch: int, held: collections.deque[Any]) -> Iterator[None]:
         """Pauses after its start and after each batch, for the other loaders of the stage."""
         job, settings = self._job, self._plan.settings
         if job.before_epoch:
             job.before_epoch(loader, epoch)
-        this = PlainPass(self._plan, self._channel, 0, epoch)
-        iterator = this.start(lambda: iter(loader))
+        one_pass = PlainPass(self._plan, self._channel, 0, epoch)
+        iterator = one_pass.start(lambda: iter(loader))
         yield
-        while this.batches != settings.batches:
+        while one_pass.batches != settings.batches:
             try:
-                held.append(this.next(iterator))
+                held.append(one_pass.next(iterator))
             except StopIteration:
                 break
             if job.step:
                 job.step(held[-1])
-            this.hold()
+            one_pass.hold()
             if len(held) == settings.held:
                 held.popleft()
             yield

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.compat import exit_handlers, process_state
+from pytest_dataloader.compat import exit_handlers, process_state, torch_internals
 from pytest_dataloader.objects import sources
 from pytest_dataloader.objects.graph import is_a, is_tensor, walk
 from pytest_dataloader.protocol.plan import Plan
@@ -123,7 +123,9 @@ def _adopt_helpers(source: Any) -> bool:
     True if the source holds one.
     """
     kinds = (multiprocessing.process.BaseProcess, subprocess.Popen)
-    helpers = [value for _, value in walk({"source": source}, code=True) if is_a(value, kinds)]
+    # A running iterator's workers stay the test's, which may go on reading from them.
+    held = walk({"source": source}, code=True, stop=torch_internals.is_iterator)
+    helpers = [value for _, value in held if is_a(value, kinds)]
     adopted = [process_state.adopt(helper) for helper in helpers]
     return any(adopted)
 

@@ -1,4 +1,9 @@
-"""Runs an unchanged training script as the trainer, and meets each loader that it iterates."""
+"""Runs an unchanged training script as the trainer, and meets each loader that it iterates.
+
+The trainer and the referee both call `Runner.run`, each with its own `Observer`. Each loader's
+epoch is ended after `batches`, so that the script goes on to its validation. Its model is then half
+trained, so from the first such cut the script is stopped before it changes a file.
+"""
 
 from __future__ import annotations
 
@@ -6,48 +11,19 @@ import contextlib
 import os
 import runpy
 import sys
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from pytest_dataloader.child.trainer.budget import Account, Budget
+from pytest_dataloader.child.trainer.script_loaders import Observer, Pass, ScriptLoaders, SeenLoader
 from pytest_dataloader.child.trainer.write_guard import WriteGuard
 from pytest_dataloader.compat import loader_hooks
+from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.objects import builders, sources
+from pytest_dataloader.objects.exceptions import current_stack
 from pytest_dataloader.protocol.channel import Channel
-from pytest_dataloader.protocol.job import Script
-from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.job import Script, ScriptLimits
 from pytest_dataloader.protocol.progress import Note
-
-
-class Pass(Protocol):
-    """One iteration over a loader."""
-
-    batches: int
-
-    def start(self, iterate: Callable[[], Any]) -> Any: ...
-    def next(self, iterator: Any) -> Any: ...
-    def hold(self) -> None: ...
-    def end(self, cut_short: bool) -> None: ...
-    def drop(self) -> None: ...
-
-
-class Observer(Protocol):
-    """Sets a script's loaders up for the cell, with taps or without."""
-
-    def prepare(self, loader: Any, number: int) -> None: ...
-    def forget(self, number: int) -> None: ...
-    def new_pass(self, loader: Any, number: int, epoch: int) -> Pass: ...
-
-
-@dataclass
-class _Seen:
-    number: int
-    account: Account
-    passes: int = 0
-    #: Its `__iter__` or `__next__` is running, so a hook that fires now is that of a base class.
-    is_busy: bool = False
 
 
 class _EpochCut(StopIteration):
@@ -57,16 +33,25 @@ class _EpochCut(StopIteration):
 class _Iterator:
     """Stands in for the loader's iterator, to pace the script and to end its epochs."""
 
-    def __init__(self, real: Any, this: Pass, seen: _Seen, runner: Runner) -> None:
-        self._real, self._pass, self._seen, self._runner = real, this, seen, runner
+    def __init__(
+        self,
+        real: Any,
+        one_pass: Pass,
+        seen: SeenLoader,
+        account: Account,
+        runner: Runner,
+        limit: int | None,
+    ) -> None:
+        self._real, self._pass, self._seen = real, one_pass, seen
+        self._account, self._runner, self._limit = account, runner, limit
         self._is_open, self._was_cut = True, False
-        seen.account.open_passes += 1
+        account.open_passes += 1
 
     def __iter__(self) -> _Iterator:
         return self
 
     def __len__(self) -> int:
-        return len(self._real)
+        return self._runner.shortened(len(self._real))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -78,19 +63,27 @@ class _Iterator:
 
     def _close(self) -> None:
         self._is_open = False
-        self._seen.account.open_passes -= 1
+        self._account.open_passes -= 1
 
     def __next__(self) -> Any:
         if self._was_cut:
             raise _EpochCut
         if not self._is_open:
             return next(self._real)
-        if self._pass.batches == self._runner.batches:
+        if self._pass.batches == self._limit:
             self._was_cut = True
             self._close()
             self._pass.end(cut_short=True)
             self._runner.note_cut()
             raise _EpochCut
+        batch = self._take()
+        self._runner.budget.count(self._account)
+        if self._pass.batches == self._limit and self._runner.has_shortened:
+            # A loop that trusts the length does not ask again.
+            self._runner.note_cut()
+        return batch
+
+    def _take(self) -> Any:
         self._seen.is_busy = True
         try:
             batch = self._pass.next(self._real)
@@ -102,39 +95,44 @@ class _Iterator:
             raise
         finally:
             self._seen.is_busy = False
-        self._runner.budget.count(self._seen.account)
         return batch
 
 
 class Runner:
     def __init__(
-        self, plan: Plan, channel: Channel, observer: Observer, finish: Callable[[], NoReturn]
+        self,
+        script: Script,
+        settings: Settings,
+        channel: Channel,
+        observer: Observer,
+        finish: Callable[[], NoReturn],
     ) -> None:
-        self.batches, self.budget = plan.settings.batches, Budget(plan.settings)
-        self._channel, self._observer, self._finish = channel, observer, finish
+        self._script, self._channel = script, channel
+        self._observer, self._finish = observer, finish
+        self._limits = script.limits or ScriptLimits(settings.batches, settings.epochs)
+        self.budget = Budget(self._limits)
+        self.has_shortened = False
         self._pid = os.getpid()
+        self._loaders = ScriptLoaders(observer)
+        self._guard = WriteGuard(channel.folder, self._loaders.any_is_busy, self._stop)
         self._hooks = contextlib.ExitStack()
-        self._guard: WriteGuard | None = None
-        self._focus: tuple[int, Callable[[Any], NoReturn]] | None = None
-        # No loader is kept alive here, since its persistent workers would live on with it.
-        self._seen: dict[int, _Seen] = {}
-        self._count = 0
-        self._built: list[weakref.ref[Any]] = []
-        self._datasets_read: set[int] = set()
-        self._inheritable: dict[object, Account] = {}
+        self._wanted: int | None = None
 
     def hand_over(self, number: int, take_over: Callable[[Any], NoReturn]) -> None:
         """Stops the script where it would iterate this loader, and hands the loader over."""
-        self._focus = number, take_over
+        self._wanted, self._take_over = number, take_over
 
-    def run(self, script: Script) -> None:
-        hooks = self._hooks
-        hooks.enter_context(builders.noting_builders(self._note_built))
-        hooks.enter_context(loader_hooks.hooked("__iter__", self._iterate))
-        # StatefulDataLoader.state_dict() starts the workers through this, before any iteration.
-        hooks.enter_context(loader_hooks.hooked("_get_iterator", self._start_workers))
-        path = os.path.abspath(script.path)
-        sys.argv[:] = [path, *script.args]
+    def run(self) -> None:
+        for hook in (
+            builders.noting_builders(self._loaders.note_built),
+            loader_hooks.hooked("__iter__", self._iterate),
+            loader_hooks.hooked("__len__", self._length),
+            # StatefulDataLoader.state_dict() starts the workers through this.
+            loader_hooks.hooked("_get_iterator", self._start_workers),
+        ):
+            self._hooks.enter_context(hook)
+        path = os.path.abspath(self._script.path)
+        sys.argv[:] = [path, *self._script.args]
         sys.path.insert(0, os.path.dirname(path))
         try:
             runpy.run_path(path, run_name="__main__")
@@ -146,50 +144,49 @@ class Runner:
                 self._stop("ask for more batches")
             raise
         finally:
-            self._stop_guarding()
+            self._guard.turn_off()
 
-    def _note_built(self, loader: Any) -> None:
-        self._built = [each for each in self._built if each() is not None]
-        self._built.append(weakref.ref(loader))
+    def _is_scripts_own(self, loader: Any) -> bool:
+        """A worker, or a dataset that is being read, may use a loader too."""
+        in_trainer = os.getpid() == self._pid
+        return in_trainer and sources.is_loader(loader) and not builders.is_fetching()
 
-    def _meet(self, loader: Any) -> _Seen | None:
-        """None for a call that is not the script's own."""
-        if os.getpid() != self._pid or not sources.is_loader(loader) or builders.is_fetching():
+    def _meet(self, loader: Any) -> SeenLoader | None:
+        """None for a call that is to be let through."""
+        if not self._is_scripts_own(loader):
             return None
-        if id(loader) not in self._seen:
-            # A script may build a new loader for each epoch, and each goes on where the last ended.
-            lines = builders.building_stack(loader), type(loader.dataset)
-            account = self._inheritable.pop(lines, None) or self._new_account()
-            self._seen[id(loader)] = _Seen(self._count, account)
-            weakref.finalize(loader, self._forget, id(loader), lines).atexit = False
-            self._datasets_read.add(id(loader.dataset))
-            self._count += 1
-            self._observer.prepare(loader, self._count - 1)
-        seen = self._seen[id(loader)]
+        seen = self._loaders.meet(loader)
         return None if seen.is_busy else seen
 
-    def _new_account(self) -> Account:
-        self.budget.accounts.append(Account())
-        return self.budget.accounts[-1]
+    def _length(self, loader: Any, real: Callable[[], int]) -> int:
+        length = real()
+        is_long = self._limits.batches is not None and length > self._limits.batches
+        return self.shortened(length) if is_long and self._is_scripts_own(loader) else length
 
-    def _forget(self, key: int, lines: object) -> None:
-        seen = self._seen.pop(key)
-        self._inheritable[lines] = seen.account
-        self._observer.forget(seen.number)
+    def shortened(self, length: int) -> int:
+        """Lightning validates after `len(loader)` batches, so it must be told of the cut."""
+        batches = self._limits.batches
+        if batches is None or length <= batches or not self._limits.shortens_lengths:
+            return length
+        if not self.has_shortened:
+            self.has_shortened = True
+            self._channel.emit(Note("shortened_lengths", True))
+        return batches
 
-    def _start(self, loader: Any, seen: _Seen, real: Callable[[], Any]) -> tuple[Pass, Any]:
-        this = self._observer.new_pass(loader, seen.number, seen.passes)
+    def _start(self, loader: Any, seen: SeenLoader, real: Callable[[], Any]) -> tuple[Pass, Any]:
+        one_pass = self._observer.new_pass(loader, seen.number, seen.passes)
         seen.is_busy = True
         try:
-            return this, this.start(real)
+            return one_pass, one_pass.start(real)
         finally:
             seen.is_busy = False
 
     def _start_workers(self, loader: Any, real: Callable[[], Any]) -> Any:
+        """For workers that start before the script iterates the loader."""
         if not (seen := self._meet(loader)):
             return real()
-        this, iterator = self._start(loader, seen, real)
-        this.drop()
+        one_pass, iterator = self._start(loader, seen, real)
+        one_pass.drop()
         return iterator
 
     def _iterate(self, loader: Any, real: Callable[[], Any]) -> Any:
@@ -197,37 +194,35 @@ class Runner:
             return self._start_workers(loader, real)
         if not (seen := self._meet(loader)):
             return real()
-        if self._focus and self._focus[0] == seen.number:
+        if seen.number == self._wanted:
             self._hooks.close()
-            self._stop_guarding()
-            self._focus[1](loader)
-        if not self.budget.may_begin(seen.account):
+            self._guard.turn_off()
+            self._take_over(loader)
+        place = current_stack()
+        if place not in seen.accounts:
+            seen.accounts[place] = self.budget.new_account()
+        account = seen.accounts[place]
+        if not self.budget.may_begin(account):
             self._stop("begin another epoch")
-        this, iterator = self._start(loader, seen, real)
+        one_pass, iterator = self._start(loader, seen, real)
         seen.passes += 1
-        return _Iterator(iterator, this, seen, self)
+        # An epoch that ends by itself just there is not cut short.
+        is_whole = sources.length_of(loader) == self._limits.batches
+        limit = None if is_whole else self._limits.batches
+        return _Iterator(iterator, one_pass, seen, account, self, limit)
 
     def note_cut(self) -> None:
-        self._guard = self._guard or WriteGuard(self._channel.folder, self._is_loading, self._stop)
-
-    def _is_loading(self) -> bool:
-        return any(seen.is_busy for seen in list(self._seen.values()))
-
-    def _stop_guarding(self) -> None:
-        if self._guard:
-            self._guard.is_on = False
+        self._channel.emit(Note("script_was_cut", True))
+        self._guard.turn_on()
 
     def _stop(self, deed: str) -> NoReturn:
         """Not by an exception: a `finally` in the script would save a half-trained model."""
-        self._stop_guarding()
-        self._channel.emit(Note("stopped_early", True))
-        for loader in (each() for each in self._built):
-            if sources.is_loader(loader) and id(loader.dataset) not in self._datasets_read:  # type: ignore[union-attr]
-                frame = builders.built_at(loader)
-                where = f"{os.path.basename(frame.file)}:{frame.line}" if frame else "a library"
-                caveat = (
-                    f"the loader built at {where} was not reached: the script was stopped where "
-                    f"it would {deed}"
-                )
-                self._channel.emit(Note("caveats", caveat))
+        self._guard.turn_off()
+        self._channel.emit(Note("script_was_cut", True))
+        for place in self._loaders.unread():
+            caveat = (
+                f"the loader built at {place} was not reached: the script was stopped where it "
+                f"would {deed}"
+            )
+            self._channel.emit(Note("caveats", caveat))
         self._finish()

@@ -20,6 +20,7 @@ from pytest_dataloader.child.trainer import (
     programs,
     repairs,
     script,
+    targets,
     warm_spawn,
     worker_context,
     workers,
@@ -74,7 +75,7 @@ class Trainer:
 
     def _run_source(self) -> None:
         built_in_test = self._is_forked and sources.is_built(self._job.source)
-        job = sources.resolved(self._job)
+        job = targets.resolved(self._job)
         if self._is_forked:
             repairs.take_over_objects(job.source, built_in_test)
         program = programs.runner_for(job, self._pacer, built_in_test)
@@ -82,22 +83,21 @@ class Trainer:
         program.run(program.build())
 
     def _run_script(self, source: Script) -> None:
-        plan, channel = self._plan, self._reporter.channel
-        if self._job.only_loader is None:
-            runner = script.Runner(plan, channel, self._pacer, self._finish)
-        else:
-            # The loaders before it are only got past, so they need no taps.
-            runner = script.Runner(plan, channel, PlainObserver(plan, channel), self._finish)
-            runner.hand_over(self._job.only_loader, self._take_over_from_script)
+        channel, wanted = self._reporter.channel, self._job.only_loader
+        # The loaders before the wanted one are only got past, so they need no taps.
+        observer = self._pacer if wanted is None else PlainObserver(self._plan, channel)
+        runner = script.Runner(source, self._plan.settings, channel, observer, self._finish)
+        if wanted is not None:
+            runner.hand_over(wanted, self._take_over_from_script)
         self._begin()
-        runner.run(source)
+        runner.run()
 
     def _take_over_from_script(self, loader: Any) -> NoReturn:
         self._reporter.emit(Note("restart"))
         with self._reporting():
             job = replace(self._job, only_loader=None)
             program = programs.runner_for(job, self._pacer, built_in_test=False)
-            program.run([sources.Loader(loader, loader)])
+            program.run(iter([[sources.Loader(loader, loader)]]))
         self._finish()
 
     @contextlib.contextmanager
@@ -127,7 +127,7 @@ class Trainer:
         self._reporter.slot.enter(Phase.CALLBACK)
         if not isinstance(self._job.source, Script):
             # The source may have registered some, such as the removal of a temporary folder.
-            exit_handlers.run_handlers()
+            exit_handlers.run_programs_handlers()
         self._reporter.emit(Note("finished", True))
         self._leave()
 

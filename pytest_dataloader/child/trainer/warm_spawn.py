@@ -25,18 +25,18 @@ def use_template(descriptor: int, private_mount: bool) -> None:
 class Popen(multiprocessing.popen_spawn_posix.Popen):
     def _launch(self, process: Any) -> None:
         util: Any = multiprocessing.util
-        real, util.spawnv_passfds = util.spawnv_passfds, self._order
+        real, util.spawnv_passfds = util.spawnv_passfds, self._request_worker
         try:
             super()._launch(process)  # type: ignore[misc]
         finally:
             util.spawnv_passfds = real
 
-    def _order(self, program: Any, command: list[str], passed: list[int]) -> int:
+    def _request_worker(self, program: Any, command: list[str], passed: list[int]) -> int:
         assert _template_socket
-        self._line, theirs = socket.socketpair()
+        self._connection, theirs = socket.socketpair()
         with theirs, socket.socket(fileno=os.dup(_template_socket[0])) as template_socket:
             socket.send_fds(template_socket, [b"w"], [theirs.fileno()])
-        order = WorkerRequest(
+        request = WorkerRequest(
             command[command.index("-c") + 1],
             sorted({1, 2, *passed}),
             os.getcwd(),
@@ -44,14 +44,14 @@ class Popen(multiprocessing.popen_spawn_posix.Popen):
             resource.getrlimit(resource.RLIMIT_NOFILE),
             os.getpid() if _template_socket[1] else None,
         )
-        data = pickle.dumps(order)
-        self._line.sendall(NUMBER.pack(len(data)) + data)
-        for descriptor in order.descriptors:
-            socket.send_fds(self._line, [b"d"], [descriptor])
+        data = pickle.dumps(request)
+        self._connection.sendall(NUMBER.pack(len(data)) + data)
+        for descriptor in request.descriptors:
+            socket.send_fds(self._connection, [b"d"], [descriptor])
         return self._number()
 
     def _number(self) -> int:
-        data = self._line.recv(NUMBER.size, socket.MSG_WAITALL)
+        data = self._connection.recv(NUMBER.size, socket.MSG_WAITALL)
         if len(data) < NUMBER.size:
             raise RuntimeError("the warm template has died")
         return int(NUMBER.unpack(data)[0])
@@ -59,8 +59,8 @@ class Popen(multiprocessing.popen_spawn_posix.Popen):
     def poll(self, flag: int = os.WNOHANG) -> int | None:
         if self.returncode is None:
             poller = select.poll()
-            poller.register(self._line, select.POLLIN)
+            poller.register(self._connection, select.POLLIN)
             if poller.poll(0 if flag == os.WNOHANG else None):
                 self.returncode = self._number()
-                self._line.close()
+                self._connection.close()
         return self.returncode

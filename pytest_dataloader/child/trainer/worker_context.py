@@ -72,7 +72,7 @@ class WorkerContext(contexts.BaseContext):
     def Process(self, *args: Any, **kwargs: Any) -> WorkerProcess:
         process = self._new_process(*args, **kwargs)
         report_bad_exits()
-        taken = {member.process.setup.slot for member in known}
+        taken = {worker.process.setup.slot for worker in known}
         number = next(number for number in range(1, SLOTS) if number not in taken)
         place = Place(self._loader, self._epoch, 0, self.started % self._size)
         slot = self._reporter.channel.claim(number)
@@ -88,7 +88,7 @@ class WorkerContext(contexts.BaseContext):
         """Waits for a result. torch would take five seconds to notice some deaths."""
         deadline = time.monotonic() + timeout
         while True:
-            own = [member.process for member in working() if member.loader == self._loader]
+            own = [worker.process for worker in working() if worker.loader == self._loader]
             by_sentinel = {process.sentinel: process for process in own}
             left = max(0, deadline - time.monotonic())
             ready = multiprocessing.connection.wait([reader, *by_sentinel], left)

@@ -22,37 +22,37 @@ class _Boot:
     """Travels with multiprocessing's preparation data, and starts the reporter when unpickled."""
 
     def __init__(self, setup: ProcessSetup) -> None:
-        self._ticket = setup
+        self._setup = setup
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return worker.boot, (self._ticket,)
+        return worker.boot, (self._setup,)
 
 
 class WorkerProcess(multiprocessing.process.BaseProcess):
     setup: ProcessSetup
 
     def start(self) -> None:
-        this = current_reporter()
+        reporter = current_reporter()
         real = multiprocessing.spawn.get_preparation_data
         setattr(  # noqa: B010
             multiprocessing.spawn,
             "get_preparation_data",
             lambda name: {**real(name), "dataloader": _Boot(self.setup)},
         )
-        outer = Phase(this.slot.phase)
-        this.slot.enter(Phase.START)
+        outer = Phase(reporter.slot.phase)
+        reporter.slot.enter(Phase.START)
         try:
             super().start()
         except Exception as error:
             pickled = self.setup.start != "fork"
-            roots = {name: root for name, root in this.roots.items() if name != "loader"}
+            roots = {name: root for name, root in reporter.roots.items() if name != "loader"}
             culprits = find_culprits(roots, error) if pickled else ()
-            this.report(Phase.START, error, culprits=culprits)
+            reporter.report(Phase.START, error, culprits=culprits)
             raise
         finally:
             multiprocessing.spawn.get_preparation_data = real
-            this.slot.enter(outer)
-        this.channel.slot(self.setup.slot).pid = self.pid
+            reporter.slot.enter(outer)
+        reporter.channel.slot(self.setup.slot).pid = self.pid
 
     def run(self) -> None:
         worker.run(self.setup, super().run)

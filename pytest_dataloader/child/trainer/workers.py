@@ -1,4 +1,7 @@
-"""The trainer's list of its workers, of every loader: which are busy, and how each ended."""
+"""The trainer's list of its workers, of every loader: which are busy, and how each ended.
+
+`WorkerContext` adds them. A worker's state is read from its slot, and never asked of it.
+"""
 
 from __future__ import annotations
 
@@ -53,31 +56,31 @@ known: list[Worker] = []
 
 
 def working() -> list[Worker]:
-    return [member for member in known if member.process.pid and not member.is_done]
+    return [worker for worker in known if worker.process.pid and not worker.is_done]
 
 
 def report_deaths() -> bool:
-    dead = [member for member in working() if member.process.exitcode is not None]
+    dead = [worker for worker in working() if worker.process.exitcode is not None]
     # A worker may have finished between the two looks.
-    dead = [member for member in dead if not member.is_done]
-    for member in dead:
-        process = member.process
+    dead = [worker for worker in dead if not worker.is_done]
+    for worker in dead:
+        process = worker.process
         current_reporter().emit(Exited(process.setup.slot, process.pid or 0, process.exitcode))
     return bool(dead)
 
 
 def report_bad_exits() -> None:
     """Lets go of finished workers, as a plain loader would, and tells of any that died leaving."""
-    this = current_reporter()
-    for member in [each for each in known if each.has_left]:
-        known.remove(member)
-        slot, code = member.slot, member.process.exitcode
+    reporter = current_reporter()
+    for worker in [each for each in known if each.has_left]:
+        known.remove(worker)
+        slot, code = worker.slot, worker.process.exitcode
         if code and not slot.dismissed:
-            frames = this.channel.dumped_stack(member.process.setup.slot)
+            frames = reporter.channel.dumped_stack(worker.process.setup.slot)
             state = ProcessState(
                 slot.worker, Phase.DONE, frames=frames, code=code, place=slot.place
             )
-            this.emit(Note("died_leaving", state))
+            reporter.emit(Note("died_leaving", state))
 
 
 def wait_until_full(patience: float) -> bool:
@@ -86,7 +89,7 @@ def wait_until_full(patience: float) -> bool:
     False if none of them has made any progress for `patience` seconds.
     """
     pause, ticks, moved_at = _FIRST_PAUSE, None, 0.0
-    while busy := [member.slot for member in working() if not member.is_idle]:
+    while busy := [worker.slot for worker in working() if not worker.is_idle]:
         if report_deaths():
             break
         before, ticks = ticks, [slot.ticks for slot in busy]

@@ -17,18 +17,18 @@ from pytest_dataloader.system.shm import tmpfs
 from pytest_dataloader.system.streams import flush_streams
 
 
-def become_worker(line: socket.socket) -> NoReturn:
+def become_worker(connection: socket.socket) -> NoReturn:
     code = 1
     leaving = warm_exit.WorkerExit()
     try:
         os.setpgid(0, 0)
-        order = _take_order(line)
-        os.chdir(order.folder)
+        request = _take_request(connection)
+        os.chdir(request.folder)
         os.environ.clear()
-        os.environ.update(order.environment)
-        resource.setrlimit(resource.RLIMIT_NOFILE, order.open_files)
+        os.environ.update(request.environment)
+        resource.setrlimit(resource.RLIMIT_NOFILE, request.open_files)
         sys.argv[:] = ["-c", "--multiprocessing-fork"]
-        exec(order.code, {})
+        exec(request.code, {})
     except SystemExit as asked:
         code = asked.code if isinstance(asked.code, int) else int(asked.code is not None)
     except BaseException as error:
@@ -41,21 +41,21 @@ def become_worker(line: socket.socket) -> NoReturn:
     reporter.exit_now(code)
 
 
-def _take_order(line: socket.socket) -> WorkerRequest:
-    """Reads the order, and puts its descriptors at the numbers that they have in the trainer."""
-    (size,) = NUMBER.unpack(line.recv(NUMBER.size, socket.MSG_WAITALL))
-    order: WorkerRequest = pickle.loads(line.recv(size, socket.MSG_WAITALL))
-    above = max(order.descriptors) + 1
+def _take_request(connection: socket.socket) -> WorkerRequest:
+    """Reads the request, and puts its descriptors at the numbers that they have in the trainer."""
+    (size,) = NUMBER.unpack(connection.recv(NUMBER.size, socket.MSG_WAITALL))
+    request: WorkerRequest = pickle.loads(connection.recv(size, socket.MSG_WAITALL))
+    above = max(request.descriptors) + 1
     waiting = []
-    for _ in order.descriptors:
-        (received,) = socket.recv_fds(line, 1, 1)[1]
+    for _ in request.descriptors:
+        (received,) = socket.recv_fds(connection, 1, 1)[1]
         waiting.append(fcntl.fcntl(received, fcntl.F_DUPFD, above))
         os.close(received)
-    if order.namespace_of:
-        tmpfs.join(order.namespace_of)
-    with line:
-        line.sendall(NUMBER.pack(os.getpid()))
-    for held, number in zip(waiting, order.descriptors, strict=True):
+    if request.namespace_of:
+        tmpfs.join(request.namespace_of)
+    with connection:
+        connection.sendall(NUMBER.pack(os.getpid()))
+    for held, number in zip(waiting, request.descriptors, strict=True):
         os.dup2(held, number)
         os.close(held)
-    return order
+    return request

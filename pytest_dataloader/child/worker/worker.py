@@ -1,4 +1,8 @@
-"""A worker's life around torch's own loop: joining the run, `worker_init_fn`, and leaving."""
+"""A worker's life around torch's own loop: joining the run, `worker_init_fn`, and leaving.
+
+A spawned worker calls `boot` while it unpickles its start-up data, and every worker calls `run`.
+A worker that ends before its slot says DONE counts as a crash.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +15,8 @@ from typing import Any
 
 import torch.utils.data
 
-from pytest_dataloader.child.taps import reporter
 from pytest_dataloader.child.taps.install import join_run
-from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.child.taps.reporter import Reporter, current_reporter, exit_now, is_attached
 from pytest_dataloader.compat import loader_hooks, process_state
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.objects.exceptions import current_stack
@@ -22,6 +25,7 @@ from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.setup import ProcessSetup
 from pytest_dataloader.system import descriptors
 
+#: Holds the hooks that are never undone.
 _for_life = contextlib.ExitStack()
 
 
@@ -36,11 +40,13 @@ def boot(setup: ProcessSetup) -> None:
 
 def _stop_unguarded_script() -> None:
     def iterate(loader: Any, real: Callable[[], Any]) -> Any:
-        this = current_reporter()
-        if process_state.is_importing_main() and (loader.num_workers or this.plan.settings.workers):
+        reporter = current_reporter()
+        if process_state.is_importing_main() and (
+            loader.num_workers or reporter.plan.settings.workers
+        ):
             frames = [frame for frame in current_stack() if origin_of(frame.file) == "user"]
-            this.emit(Note("unguarded", frames[0]))
-            reporter.exit_now(1)
+            reporter.emit(Note("unguarded", frames[0]))
+            exit_now(1)
         return real()
 
     _for_life.enter_context(loader_hooks.hooked("__iter__", iterate))
@@ -64,41 +70,41 @@ def _seed_without_stack() -> None:
 
 
 def run(setup: ProcessSetup, loop: Callable[[], None]) -> None:
-    if not reporter.is_attached():
+    if not is_attached():
         join_run(setup)
-    this = current_reporter()
+    reporter = current_reporter()
     collections = _full_collections()
-    this.slot.enter(Phase.INIT)
+    reporter.slot.enter(Phase.INIT)
     _seed_without_stack()
     try:
         loop()
     except SystemExit:
         raise
     except BaseException:
-        # Already reported. Its traceback would only show our own frames.
+        # A tap has reported the error, and its traceback would show only the plugin's frames.
         sys.exit(1)
     if setup.start == "fork":
-        _name_blind_spots(this, collections)
-    if isinstance(this.plan.program, Train):
-        this.report_memory()
-    this.slot.enter(Phase.DONE)
+        _name_blind_spots(reporter, collections)
+    if isinstance(reporter.plan.program, Train):
+        reporter.report_memory()
+    reporter.slot.enter(Phase.DONE)
 
 
 def _full_collections() -> int:
     return int(gc.get_stats()[-1]["collections"])
 
 
-def _name_blind_spots(this: reporter.Reporter, collections_before: int) -> None:
+def _name_blind_spots(reporter: Reporter, collections_before: int) -> None:
     """Says where this worker did something that a repair of its trainer may have made harmless."""
-    if this.setup.lost_openmp and torch.get_num_threads() > 1:
-        this.caveat(
+    if reporter.setup.lost_openmp and torch.get_num_threads() > 1:
+        reporter.caveat(
             "a forked worker uses several threads, and hangs if its trainer has used OpenMP; that "
             "cannot be told in a fork of the test process, so set trainer=fresh"
         )
-    settings = this.plan.settings
-    counts_memory = (settings.memory or settings.worker_memory) and this.setup.is_forked
+    settings = reporter.plan.settings
+    counts_memory = (settings.memory or settings.worker_memory) and reporter.setup.is_forked
     if counts_memory and _full_collections() > collections_before:
-        this.caveat(
+        reporter.caveat(
             "a worker's garbage collection left out the objects of the test process, whose pages "
             "it would copy in training; trainer=fresh counts them"
         )
@@ -111,11 +117,11 @@ class ReportingInit:
         self.function = function
 
     def __call__(self, worker_id: int) -> None:
-        this = current_reporter()
-        this.catch_crashes()
+        reporter = current_reporter()
+        reporter.catch_crashes()
         try:
             self.function(worker_id)
         except BaseException as error:
-            this.report_cuda(None, ())
-            this.report(Phase.INIT, error)
+            reporter.report_cuda(None, ())
+            reporter.report(Phase.INIT, error)
             raise

@@ -28,6 +28,7 @@ class ForkLauncher(Launcher):
     def _entry(self, job: Job, setup: TrainerSetup, deadline: float | None) -> Entry:
         inheritance = forked.Inheritance(
             pytest_filters=baseline.pytest_filters,
+            settled_start=baseline.settled_start(),
             import_effects=import_effects.candidates(),
             openmp_is_released=openmp.release_pools(),
         )

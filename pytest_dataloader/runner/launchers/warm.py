@@ -1,4 +1,4 @@
-"""Warm spawn: the template that each test process keeps, and how a trainer asks it for a worker.
+"""Warm spawn: starts and stops the template that each controller keeps for all its runs.
 
 A warm worker runs multiprocessing's own spawn entry, with the same descriptors and the same
 pickled data. Only the start of the interpreter and the import of torch are saved.
@@ -24,6 +24,7 @@ class Template:
 
     def __init__(self, preload: Sequence[str]) -> None:
         self.socket, inside = socket.socketpair()
+        # By name, since importing that module here would wait for torch.
         code = "import pytest_dataloader.child.template.template as t; t.main(*sys.argv[1:])"
         with inside:
             self._process = subprocess.Popen(
@@ -51,7 +52,7 @@ class Template:
             self.socket.send(RUN_IS_OVER)
 
     def stop(self) -> None:
-        # A template that is ready ends its workers and itself when the template_socket closes.
+        # A template that is ready ends its workers and itself when the socket closes.
         self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
         if self._answer != "ready":

@@ -1,0 +1,51 @@
+"""What torch's fetcher iterates during a watched fetch. Each notes the sample about to be read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_dataloader.child.taps.recorder import Recorder
+from pytest_dataloader.protocol.channel import Slot
+
+
+class NotingIndices(list[Any]):
+    """A batch's indices."""
+
+    def __init__(self, indices: Any, slot: Slot) -> None:
+        super().__init__(indices)
+        self._slot = slot
+
+    def __iter__(self) -> Iterator[Any]:
+        for position, index in enumerate(super().__iter__()):
+            self._slot.note_index(position, index)
+            yield index
+
+
+class NotingStream:
+    """A stream's iterator. A sample's index is its position in this process's share."""
+
+    def __init__(self, real: Iterator[Any], slot: Slot, recorder: Recorder) -> None:
+        self.real, self._slot, self._recorder = real, slot, recorder
+        self._position = self._batch_start = 0
+
+    def begin_batch(self) -> None:
+        self._batch_start = self._position
+
+    def taken(self) -> tuple[int, ...]:
+        """The positions of this batch's samples."""
+        return tuple(range(self._batch_start, self._position))
+
+    def __iter__(self) -> NotingStream:
+        return self
+
+    def __next__(self) -> Any:
+        self._slot.note_index(self._position, self._position)
+        try:
+            sample = next(self.real)
+        except StopIteration:
+            self._recorder.stream_ended()
+            raise
+        self._position += 1
+        self._recorder.add_streamed(sample)
+        return sample

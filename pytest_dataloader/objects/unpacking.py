@@ -1,0 +1,98 @@
+"""Calls a source, and finds the loaders in what it gives.
+
+The trainer and the referee call `stages`, and so does the test process under `--pdb`. This runs the
+user's code: the source function, and a data module's methods.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.objects import several, sources
+from pytest_dataloader.objects.graph import is_a, safe_repr, type_name
+from pytest_dataloader.objects.sources import Loader
+from pytest_dataloader.protocol.job import Job
+
+#: torch refuses these arguments without workers.
+_NEEDS_WORKERS = ("prefetch_factor", "persistent_workers", "multiprocessing_context")
+
+
+def stages(job: Job, started: Sequence[Any] = ()) -> Iterator[list[Loader]]:
+    """The loaders that live together. Each stage is built only when it is asked for.
+
+    `started` is filled by the caller with the loaders that the source itself iterates.
+    """
+    made = job.source() if sources.is_function(job.source) else job.source
+    holds_loaders = several.holds_loaders(made, lambda item: bool(sources.inner_loaders(item)))
+    if not (holds_loaders or several.is_data_module(made)):
+        yield [_one_loader(made, job, started)]
+        return
+    seen: list[Any] = []
+    for number, parts in enumerate(several.stages_of(made)):
+        stage = []
+        for part in parts:
+            loader = _named_loader(part, job)
+            # A data module often gives one loader for two purposes.
+            if not any(loader.inner is each for each in seen):
+                seen.append(loader.inner)
+                stage.append(replace(loader, stage=number))
+        if stage:
+            yield stage
+    if not seen:
+        raise UsageError(f"{type_name(made)} gave no loader")
+
+
+def _named_loader(part: several.Part, job: Job) -> Loader:
+    if not sources.inner_loaders(part.value):
+        raise UsageError(
+            f"{part.label} is {safe_repr(part.value)} ({type_name(part.value)}), and not a "
+            "DataLoader: return only the loaders"
+        )
+    return replace(_one_loader(part.value, job, ()), label=part.label, steps=part.steps)
+
+
+def _one_loader(made: Any, job: Job, started: Sequence[Any]) -> Loader:
+    is_dataset = sources.is_indexed(made) or is_a(made, IterableDataset)
+    batches_a_stream = bool(job.loader_args) and is_a(made, IterableDataset)
+    inner = {} if batches_a_stream else sources.inner_loaders(made)
+    if not (inner or is_dataset) and len(started) == 1 and hasattr(type(made), "__iter__"):
+        # The wrapper keeps its loader's iterator, and not the loader.
+        inner = {"loader": started[0]}
+    if inner:
+        return Loader(made, _only_loader(made, inner, job))
+    if not is_dataset:
+        what = "the source returned" if sources.is_function(job.source) else "the source is"
+        raise UsageError(
+            f"{what} {safe_repr(made)} ({type_name(made)}); it must be {sources.FORMS}"
+        )
+    arguments = dict(job.loader_args)
+    if any(map(arguments.get, _NEEDS_WORKERS)):
+        arguments.setdefault("num_workers", 2)
+    loader = DataLoader(made, **arguments)
+    sources.mark_as_ours(loader)
+    return Loader(loader, loader)
+
+
+def _only_loader(made: Any, inner: dict[str, Any], job: Job) -> Any:
+    if len(inner) > 1:
+        raise UsageError(
+            f"{type_name(made)} holds {len(inner)} loaders ({', '.join(list(inner)[:4])}), which "
+            "cannot be varied as one: check each of them"
+        )
+    if job.loader_args:
+        raise UsageError(
+            f"{', '.join(job.loader_args)} can go only with a dataset, and the source is a loader: "
+            "give them to its constructor"
+        )
+    (loader,) = inner.values()
+    if sources.uses_threads(loader):
+        raise UsageError(
+            f"{type_name(loader)} uses threads as workers, and a cell varies processes: "
+            "check its dataset, or build it with process workers"
+        )
+    return loader
