@@ -1,0 +1,75 @@
+"""Records the real runs that `test_recorded.py` judges.
+
+    python tests/checks/record.py [NAME ...]
+
+With no names, it records the runs of `recorded_cases.py` that have no file yet. Record a run again
+when its loader changes, or when a check asks for other extra runs.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+# The cases use `loaders`, which pytest finds through its `pythonpath` option.
+sys.path.insert(1, str(Path(__file__).parents[1]))
+
+import recordings
+from recorded_cases import RUNS
+
+from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.model.cell import cells_of
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.runner.caller import Caller
+from pytest_dataloader.runner.cell import examine
+from pytest_dataloader.runner.extra_runs import ExtraRuns
+
+
+@contextlib.contextmanager
+def noting_extra_runs():
+    noted, real_run = [], ExtraRuns.run
+
+    def run(*args, **kwargs):
+        noted.append(real_run(*args, **kwargs))
+        return noted[-1]
+
+    with mock.patch.object(ExtraRuns, "run", run):
+        yield noted
+
+
+def record(run):
+    settings = Settings().updated({"start": "fork", "spawn": "warm", **run.settings})
+    (cell,) = cells_of(settings)
+    job = Job(run.source(), run.loader_args, run.before_epoch)
+    with contextlib.ExitStack() as stack:
+        extra_runs = stack.enter_context(noting_extra_runs())
+        if not run.watches_fetches:
+            stack.enter_context(mock.patch.object(torch_internals, "_KIND", None))
+        examined = examine(job, cell, settings, Caller(relay_output=False))
+    # No check reads the plot of /dev/shm, or what an extra run measured, and they take room.
+    for trace in filter(None, [examined.trace, examined.trace.with_room]):
+        trace.timeline.clear()
+    for trace in extra_runs:
+        for measured in (trace.timeline, trace.batches, trace.memory):
+            measured.clear()
+        trace.largest_batch = None
+    recording = recordings.Recording(examined.trace, extra_runs, run.before_epoch is not None)
+    return recording, examined.result
+
+
+def main(names):
+    missing = [name for name in RUNS if not (recordings.FOLDER / f"{name}.json").exists()]
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name in names or missing:
+            recording, result = record(RUNS[name])
+            recordings.save(name, recording, os.getcwd())
+            headlines = [found.text.partition("\n")[0] for found in result.findings]
+            print(f"{name}: {', '.join(headlines) or 'no finding'}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
