@@ -1,4 +1,8 @@
-"""How much shared memory a run needs, and what would make it need less."""
+"""How much shared memory a run needs, and what would make it need less.
+
+The check for a full /dev/shm, the `size` command and the reproducers all take their figures from
+here, so that their advice agrees.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,7 @@ class Demand:
     loader: LoaderInfo
     #: Semaphores, and the dataset's tensors.
     base: int
+    #: The bytes of its median batch.
     typical: int
     largest: Batch | None
     #: Its batches that are alive at the peak.
@@ -41,25 +46,36 @@ class Demand:
     @classmethod
     def of(cls, trace: Trace) -> Demand:
         trace = trace.with_room or trace
-        each = [cls._of_loader(trace, info) for info in trace.loaders.values() or [trace.loader]]
-        *others, main = sorted(each, key=lambda demand: demand.at_worst)
+        loaders = trace.loaders.values() or [trace.loader]
+        demands = [cls._of_loader(trace, info) for info in loaders]
+        *others, main = sorted(demands, key=lambda demand: demand.at_worst)
         others = [other for other in others if other.most]
-        peak = max([trace.shm_peak, *(full.used + full.asked for full in trace.shm_full)])
         if not others:
             main = main._with_measured_hold(trace)
-        if trace.shm_full:
-            peak = max(peak, main.base + main.typical * (main.in_flight - 1) + main.most)
-        own = trace.fullest_window(main.loader, main.in_flight)
-        unexplained = 0 if trace.shm_full else max(0, peak - main.base - own)
-        # The other loaders' batches may not have been their largest at the peak.
-        growth = max(
-            (other.in_flight * (other.most - other.typical) for other in others), default=0
-        )
+        peak = main._peak_in(trace)
+        beside = main._growth_beside(others)
+        if not trace.shm_full:
+            own = trace.fullest_window(main.loader, main.in_flight)
+            beside += max(0, peak - main.base - own)
+        elsewhere = max((other.at_worst for other in others), default=0)
+        return replace(main, peak=peak, beside=beside, elsewhere=elsewhere)
+
+    def _peak_in(self, trace: Trace) -> int:
+        if not trace.shm_full:
+            return trace.shm_peak
+        # An overflow ends the run before the prefetch is full, so the rest is added up.
+        refused = max(full.used + full.asked for full in trace.shm_full)
+        filled = self.base + self.typical * (self.in_flight - 1) + self.most
+        return max(trace.shm_peak, refused, filled)
+
+    def _growth_beside(self, others: list[Demand]) -> int:
+        """What may come on top of the measured peak because of the other loaders."""
+        # Their batches may not have been their largest at the peak.
+        growth = max((each.in_flight * (each.most - each.typical) for each in others), default=0)
         if any(each.loader.persistent and each.loader.start == "fork" for each in others):
             # Those workers keep for good the batches that had arrived out of turn at their fork.
-            growth += main.most * (main.loader.prefetched - (main.loader.prefetch or 0))
-        elsewhere = max((other.at_worst for other in others), default=0)
-        return replace(main, peak=peak, beside=unexplained + growth, elsewhere=elsewhere)
+            growth += self.most * (self.loader.prefetched - (self.loader.prefetch or 0))
+        return growth
 
     @classmethod
     def _of_loader(cls, trace: Trace, info: LoaderInfo) -> Demand:
@@ -92,6 +108,7 @@ class Demand:
 
     @property
     def most(self) -> int:
+        """The bytes of the largest batch."""
         return self.largest.shared if self.largest else 0
 
     @property
@@ -132,14 +149,17 @@ class Demand:
         return None
 
     def fitting_batch_size(self, limit: int, prefetched: int) -> int | None:
-        samples = self.largest.samples if self.largest else 0
-        if not self.most or samples < 2:
+        batch = self.largest
+        if not batch or not self.most or batch.samples < 2:
             return None
-        # A batch that is not padded may consist of its largest samples alone.
-        _, largest_sample, _ = (self.largest and self.largest.largest) or (0, 0, 0)
-        per_sample = max(self.most / samples, largest_sample)
+        per_sample = self.most / batch.samples
+        if batch.largest:
+            # A batch that is not padded may consist of its largest samples alone.
+            _, largest_sample, _ = batch.largest
+            per_sample = max(per_sample, largest_sample)
         room = max(0, self._room_for_batches(limit) / (1 + HEADROOM))
-        return min(samples - 1, int(room / (per_sample * (prefetched + self.held)))) or None
+        fitting = int(room / (per_sample * (prefetched + self.held)))
+        return min(batch.samples - 1, fitting) or None
 
 
 def describe_field(tensor: TensorInfo) -> str:

@@ -1,16 +1,18 @@
-"""Runs that gave every batch and are still no pass: a worker died leaving, or nothing was seen."""
+"""Runs that gave every batch and are still no pass: a worker died leaving, or nothing was seen.
+
+The runner asks for `unnoticed_deaths`, which are only caveats, and for `no_loader`, since a trace
+does not say that its source was a script.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_dataloader.checks import text
+from pytest_dataloader.checks import faults, text
 from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.faults import ProcessState
-
-_NOTICED = "is killed by signal|exited unexpectedly"
 
 
 def _can_be_noticed(trace: Trace, state: ProcessState) -> bool:
@@ -24,7 +26,7 @@ def _can_be_noticed(trace: Trace, state: ProcessState) -> bool:
 
 @on_trace(75, "worker-crash")
 def died_leaving(trace: Trace) -> Finding | None:
-    noticed = bool(trace.surfaced and text.says(trace.surfaced.error, _NOTICED))
+    noticed = bool(trace.surfaced and text.says(trace.surfaced.error, faults.WORKER_DIED))
     dead = [state for state in trace.died_leaving if noticed or _can_be_noticed(trace, state)]
     if not dead or (trace.surfaced and not noticed):
         return None
@@ -33,7 +35,7 @@ def died_leaving(trace: Trace) -> Finding | None:
         "worker-crash",
         trace,
         f"worker {state.worker} died with {text.exit_status(state.code)} while it shut down",
-        text.block(*text.stack(state.frames)) or "It left no Python stack.",
+        text.last_stack(state),
         "Every batch had arrived. torch raises for such a death if it happens to be waiting for "
         "another worker, so training fails at the end of some epochs.",
         "Fix: An exit hook or a finalizer failed. Close what the worker opened, before it leaves.",

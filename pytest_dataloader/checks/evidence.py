@@ -1,4 +1,8 @@
-"""What the checks for silent faults share: extra runs, and ways to read recorded samples."""
+"""What the checks for silent faults share: extra runs, and ways to read recorded samples.
+
+The runner gives each comparing check an `ExtraRuns`, which is the only way for a check to have
+anything run. Samples are compared by their fields' digests, and generators by their states'.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +15,19 @@ from pytest_dataloader.protocol.samples import Fingerprints, Samples
 
 #: A field must differ at this many places before its sameness elsewhere means anything.
 ENOUGH = 12
+#: Fewer equal or differing samples than this may be chance.
+FEWEST = 4
+#: A field whose values are distinct in this share of the samples tells them apart.
+MOSTLY = 0.9
+#: A finding shows this many samples, and this many fields of each. More would bury the fix.
+EXAMPLES = 3
 #: Seeds a reference run that must draw other numbers. It is added to the `seed` setting.
 OTHER_SEED = 7919
 
 #: A generator's state in one worker before each of its first fetches.
 History = dict[int, int]
+#: For each field, the positions at which two sequences of samples differ.
+Differences = dict[str, list[int]]
 
 
 class Inconclusive(Exception):
@@ -56,6 +68,10 @@ def samples(events: Iterable[Samples]) -> list[Fingerprints]:
     return [sample for event in events for sample in event.samples]
 
 
+def samples_of(trace: Trace, epoch: int, worker: int | None = None) -> list[Fingerprints]:
+    return samples(fetches(trace, epoch, worker))
+
+
 def with_batches(events: Sequence[Samples]) -> list[Fingerprints]:
     """The samples, and then the collated batches, whose fields have other names."""
     return [*samples(events), *(event.batch for event in events if event.batch)]
@@ -78,11 +94,8 @@ def digest(sample: Fingerprints, field: str) -> int | None:
     return sample[field].digest if field in sample else None
 
 
-def differences(
-    left: Sequence[Fingerprints], right: Sequence[Fingerprints]
-) -> dict[str, list[int]]:
-    """For each field, the positions at which the two sequences differ."""
-    found: dict[str, list[int]] = {}
+def differences(left: Sequence[Fingerprints], right: Sequence[Fingerprints]) -> Differences:
+    found: Differences = {}
     for position, (one, other) in enumerate(zip(left, right, strict=False)):
         for field in {**one, **other}:
             if digest(one, field) != digest(other, field):
@@ -90,7 +103,16 @@ def differences(
     return found
 
 
-def often(found: dict[str, list[int]]) -> list[str]:
+def differences_in_epoch(one: Trace, other: Trace, epoch: int) -> Differences:
+    """Between two runs, in their samples and in their collated batches."""
+    return differences(with_batches(fetches(one, epoch)), with_batches(fetches(other, epoch)))
+
+
+def is_array(samples: Iterable[Fingerprints], field: str) -> bool:
+    return any(sample[field].kind == "array" for sample in samples if field in sample)
+
+
+def often(found: Differences) -> list[str]:
     return [field for field, positions in found.items() if len(positions) >= ENOUGH]
 
 
@@ -100,9 +122,9 @@ def histories(trace: Trace, epoch: int) -> dict[str, dict[int, History]]:
     for event in trace.generators:
         if event.place.epoch == epoch:
             for path, state in event.states.items():
-                found.setdefault(path, {}).setdefault(event.place.worker, {})[event.place.fetch] = (
-                    state
-                )
+                by_worker = found.setdefault(path, {})
+                history = by_worker.setdefault(event.place.worker, {})
+                history[event.place.fetch] = state
     return found
 
 
@@ -111,6 +133,7 @@ def has_moved(history: History) -> bool:
 
 
 def moved(trace: Trace, epoch: int = 0) -> list[str]:
+    """The generators that drew in some process."""
     return [
         path
         for path, by_worker in histories(trace, epoch).items()
@@ -125,18 +148,21 @@ def in_step(one: History, other: History) -> bool:
 
 
 def replayed_each_epoch(trace: Trace) -> list[str]:
+    """The generators that went through the same states in some worker's first two epochs."""
     later = histories(trace, 1)
-    return [
-        path
-        for path, by_worker in histories(trace, 0).items()
-        if any(in_step(history, later.get(path, {}).get(w, {})) for w, history in by_worker.items())
-    ]
+    replayed = []
+    for path, by_worker in histories(trace, 0).items():
+        again = later.get(path, {})
+        if any(in_step(history, again.get(worker, {})) for worker, history in by_worker.items()):
+            replayed.append(path)
+    return replayed
 
 
 def is_global(path: str) -> bool:
+    """The global generators are named as in `<numpy.random>`."""
     return path.startswith("<")
 
 
 def show(sample: Fingerprints, fields: Sequence[str]) -> str:
     shown = [f"{field} = {sample[field].shown}" for field in fields if field in sample]
-    return ", ".join(shown[:3]) or f"no {fields[0]}"
+    return ", ".join(shown[:EXAMPLES]) or f"no {fields[0]}"

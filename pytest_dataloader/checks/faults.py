@@ -1,12 +1,26 @@
-"""Which of a run's errors count, and which fault the training loop meets first."""
+"""Which of a run's errors count, and which fault the training loop meets first.
+
+The checks on a trace ask here, so that they agree, and so that a race between workers does not
+change the verdict.
+"""
 
 from __future__ import annotations
 
 from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.places import ErrorInfo
 from pytest_dataloader.protocol.faults import Failure, ProcessState
 from pytest_dataloader.protocol.progress import Phase
 
 USERS_CODE = (Phase.INIT, Phase.SAMPLER, Phase.FETCH, Phase.COLLATE)
+#: torch raises a worker's error again in the trainer, in these words.
+FROM_A_WORKER = r"Caught \w+ in DataLoader worker process"
+#: torch tells of a dead worker in these words.
+WORKER_DIED = "exited unexpectedly|is killed by signal"
+
+
+def was_fetching(error: ErrorInfo) -> bool:
+    """Whether it came up through torch's fetcher, which calls the dataset and collate_fn."""
+    return any(frame.file.endswith("_utils/fetch.py") for frame in error.frames)
 
 
 def counted(trace: Trace) -> list[Failure]:

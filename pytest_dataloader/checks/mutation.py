@@ -65,14 +65,14 @@ def reading_changes_data(
     # One epoch and one seed for both passes, so that only the reading itself lies between them.
     once = Pass(epoch=0, order=order, seed=real.plan.settings.seed)
     twice = extra_runs.run([once, once], _RECORD, Experiment())
-    first, second = (evidence.samples(evidence.fetches(twice, number)) for number in (0, 1))
+    first, second = (evidence.samples_of(twice, number) for number in (0, 1))
     paths, differing = _changed_data(twice), evidence.differences(first, second)
     if not (paths and differing):
         return
     # A field that also differs in a run with other random numbers is noise, or the time.
     reseeded = replace(once, seed=real.plan.settings.seed + evidence.OTHER_SEED)
     other = extra_runs.run([reseeded], _RECORD, Experiment(perturb=True))
-    noise = evidence.differences(first, evidence.samples(evidence.fetches(other, 0)))
+    noise = evidence.differences(first, evidence.samples_of(other, 0))
     indices = [index for fetch in evidence.fetches(twice, 0) for index in fetch.indices]
     for field, positions in differing.items():
         at = positions[0]
@@ -90,7 +90,7 @@ def _finding(
     return text.finding(
         "dataset-mutated",
         real,
-        f"reading changes {', '.join(paths[:4])}, so dataset[{index!r}] differs the second time",
+        f"reading changes {text.first_few(paths)}, so dataset[{index!r}] differs the second time",
         text.block(f"first read   {readings[0]}", f"second read  {readings[1]}"),
         "Fix: Indexing gives the stored object, or a view of it, and -= or a method such as "
         "div_() then writes to that. Copy the record before changing it:",

@@ -1,16 +1,21 @@
-"""The findings about random draws that repeat, between workers or between epochs."""
+"""The findings about random draws that repeat, between workers or between epochs.
+
+`indexed.twins` and `streams.draws` detect these faults, and name the generators at fault.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from pytest_dataloader.checks import seeding, text
+from pytest_dataloader.checks import text
 from pytest_dataloader.checks.evidence import is_global
+from pytest_dataloader.checks.fixes import seeding
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 
 
 def _culprits(trace: Trace, generators: list[str]) -> list[str]:
+    """torch seeds the global generators well, so they repeat only if the user seeds them."""
     if stored := [path for path in generators if not is_global(path)]:
         return stored
     if generators and trace.loader.has_init:
@@ -18,14 +23,14 @@ def _culprits(trace: Trace, generators: list[str]) -> list[str]:
     return [f"the seed of {path.strip('<>')}" for path in generators]
 
 
-def duplicated(trace: Trace, generators: list[str], field: str, evidence: str) -> Finding:
+def duplicated(trace: Trace, generators: list[str], field: str, proof: str) -> Finding:
     culprits = _culprits(trace, generators)
     source = "after" if culprits == ["worker_init_fn"] else "from"
     return text.finding(
         "duplicate-randomness",
         trace,
-        f"the workers draw the same random numbers {source} {', '.join(culprits[:4])}",
-        evidence,
+        f"the workers draw the same random numbers {source} {text.first_few(culprits)}",
+        proof,
         *seeding.Fix(trace, generators).paragraphs(),
         culprits=culprits,
         _field=field,
@@ -38,7 +43,9 @@ def frozen(
 ) -> Finding:
     """The generators in `alike` must go on drawing the same in all workers."""
     culprits = _culprits(trace, generators)
+    sentence = "every epoch repeats the same draws"
     if generators:
+        sentence += f" of {text.first_few(culprits)}"
         fix = seeding.Fix(trace, generators, alike).paragraphs()
     else:
         fix = [
@@ -49,7 +56,7 @@ def frozen(
     return text.finding(
         "frozen-randomness",
         trace,
-        f"every epoch repeats the same draws{' of ' if culprits else ''}{', '.join(culprits[:4])}",
+        sentence,
         f"With no workers, {field} changes between epochs at {places} places. With workers it "
         "changes at none.",
         *fix,

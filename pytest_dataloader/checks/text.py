@@ -1,4 +1,8 @@
-"""The pieces that findings are written from."""
+"""The pieces that findings are written from.
+
+The checks call these, and so does the code that adds to a finding later. What comes from the
+user's code is clipped and made printable, so that no message can flood or drive a terminal.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +20,19 @@ from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import ErrorInfo, Frame
 from pytest_dataloader.model.result import Finding
+from pytest_dataloader.protocol.faults import Culprit, ProcessState
+from pytest_dataloader.protocol.progress import Phase
 
-_MESSAGE = 2000
-_FRAMES = 16
+#: An error's message may hold a whole tensor or file, so it is clipped to this many characters.
+_LONGEST_MESSAGE = 2000
+#: These are clipped harder, since each should stay within a few lines.
+_LONGEST_HEADLINE = 300
+_LONGEST_SOURCE_LINE = 200
+_LONGEST_INDEX = 80
+#: A deeper stack loses its middle, since its two ends tell who called and what failed.
+_MOST_FRAMES = 16
+#: A finding's first line names no more objects than this.
+_MOST_NAMED = 4
 _WIDTH = 100
 #: Our hooks that sit between a user's frames, not below all of them.
 _IN_BETWEEN = (
@@ -30,8 +44,19 @@ _IN_BETWEEN = (
     "builders.py",
     "simulated_gpu.py",
 )
+#: Python's own frames that only start a process or a script. They are folded, as torch's are.
 _PLUMBING = re.compile(r"multiprocessing|threading\.py|contextlib\.py|runpy|importlib|<string>")
+#: Control characters, and the lone surrogates that no encoding can write.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_DOING = {
+    Phase.BOOT: "starting up",
+    Phase.SOURCE: "building the loader",
+    Phase.START: "starting a worker",
+    Phase.INIT: "running worker_init_fn",
+    Phase.SAMPLER: "running the sampler",
+    Phase.CALLBACK: "running the training step",
+    Phase.LOOP: "waiting for a batch",
+}
 
 
 def cell_of(trace: Trace) -> Cell:
@@ -48,21 +73,31 @@ def cell_of(trace: Trace) -> Cell:
 
 def finding(code: str, trace: Trace, sentence: str, *parts: str | None, **facts: Any) -> Finding:
     """Parts that begin with a space are evidence or code. The others are prose."""
-    info = trace.loader
-    cell = cell_of(trace) if info.workers or not trace.loaders else "no workers"
-    made = Finding(code, printable(f"{code}: {sentence} ({cell})"), **facts)
-    built = f"The loader is built at {place(info.built_at)}." if info.built_at else None
-    named = f"The loader is the source's {info.label}." if info.label else None
-    own_choice = None
-    if trace.start != trace.plan.cell.start:
-        own_choice = f"The code chose {trace.start}, where the default is {trace.plan.cell.start}."
-    add(made, *parts, named, built, own_choice)
+    where = str(cell_of(trace))
+    if trace.loaders and not trace.loader.workers:
+        where = "no workers"
+    made = Finding(code, printable(f"{code}: {sentence} ({where})"), **facts)
+    add(made, *parts, *_about_the_loader(trace))
     return made
+
+
+def _about_the_loader(trace: Trace) -> list[str]:
+    info, default_start = trace.loader, trace.plan.cell.start
+    notes = []
+    if info.label:
+        notes.append(f"The loader is the source's {info.label}.")
+    if info.built_at:
+        notes.append(f"The loader is built at {place(info.built_at)}.")
+    if trace.start != default_start:
+        notes.append(f"The code chose {trace.start}, where the default is {default_start}.")
+    return notes
 
 
 def add(found: Finding, *parts: str | None) -> None:
     for part in filter(None, parts):
-        found.text += "\n\n" + printable(part if part.startswith(" ") else wrap(part))
+        if not part.startswith(" "):
+            part = wrap(part)
+        found.text += "\n\n" + printable(part)
 
 
 def wrap(prose: str) -> str:
@@ -91,8 +126,14 @@ def clip(text: str, limit: int) -> str:
 
 
 def listed(items: Sequence[Any], most: int = 16) -> str:
-    shown = ", ".join(clip(repr(item), 80) for item in items[:most])
-    return f"[{shown}{f', and {len(items) - most:,} more' if len(items) > most else ''}]"
+    shown = [clip(repr(item), _LONGEST_INDEX) for item in items[:most]]
+    if len(items) > most:
+        shown.append(f"and {len(items) - most:,} more")
+    return f"[{', '.join(shown)}]"
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED])
 
 
 def process(worker: int) -> str:
@@ -107,14 +148,27 @@ def subject(trace: Trace, indices: Sequence[Any]) -> str:
     """The samples at these indices, as a reader would name them."""
     if trace.loader.stream:
         return f"item {indices[-1]} of the stream" if indices else "iter(dataset)"
+    if not indices:
+        return "the dataset"
     if len(indices) == 1:
-        return f"dataset[{clip(repr(indices[0]), 80)}]"
-    return f"the batch {listed(indices)}" if indices else "the dataset"
+        return f"dataset[{clip(repr(indices[0]), _LONGEST_INDEX)}]"
+    return f"the batch {listed(indices)}"
+
+
+def doing(trace: Trace, state: ProcessState) -> str:
+    """What a process was doing when it died or was found stuck."""
+    if state.phase == Phase.FETCH:
+        return f"reading {subject(trace, state.indices)}"
+    if state.phase == Phase.COLLATE:
+        return f"collating {listed(state.indices)}"
+    return _DOING.get(state.phase, "between batches")
 
 
 def exit_status(code: int | None) -> str:
-    if code is None or code >= 0:
-        return "an unknown status" if code is None else f"exit code {code}"
+    if code is None:
+        return "an unknown status"
+    if code >= 0:
+        return f"exit code {code}"
     names = {each.value: each.name for each in signal.Signals}
     return f"{names.get(-code, 'signal')}({code})"
 
@@ -135,13 +189,15 @@ def own_frames(frames: Sequence[Frame]) -> list[Frame]:
     kept = list(frames)
     while kept and origin_of(kept[-1].file) == "plugin":
         kept.pop()
-    ours = [
-        position
-        for position, frame in enumerate(kept)
-        if origin_of(frame.file) == "plugin" and not frame.file.endswith(_IN_BETWEEN)
-    ]
-    kept = [each for each in kept[ours[-1] if ours else 0 :] if origin_of(each.file) != "plugin"]
+    # The frames up to our last call into the user's code only show how the plugin got there.
+    begin = max((position for position, frame in enumerate(kept) if _calls_in(frame)), default=0)
+    kept = [frame for frame in kept[begin:] if origin_of(frame.file) != "plugin"]
     return list(itertools.dropwhile(_is_folded, kept)) or kept[-1:]
+
+
+def _calls_in(frame: Frame) -> bool:
+    """Whether the frame is ours, and is not a hook that the user's own code called."""
+    return origin_of(frame.file) == "plugin" and not frame.file.endswith(_IN_BETWEEN)
 
 
 def _is_folded(frame: Frame) -> bool:
@@ -151,40 +207,74 @@ def _is_folded(frame: Frame) -> bool:
 
 def stack(frames: Sequence[Frame]) -> list[str]:
     entries = []
-    for folded, group in itertools.groupby(own_frames(frames), _is_folded):
-        run = list(group)
-        if folded:
-            more = f" ({len(run) - 1} more folded)" if run[1:] else ""
-            entries.append(f"{place(run[-1])} in {run[-1].function}{more}")
-            continue
-        for frame, repeats in itertools.groupby(run):
-            source = clip(linecache.getline(frame.file, frame.line).strip(), 200)
-            again = " (repeated)" if list(repeats)[1:] else ""
-            entries.append(f"{place(frame)} in {frame.function}{again}\n    {source}".rstrip())
-    if len(entries) > _FRAMES:
-        entries[_FRAMES // 2 : -_FRAMES // 2] = [f"({len(entries) - _FRAMES} more frames)"]
+    for is_folded, group in itertools.groupby(own_frames(frames), _is_folded):
+        if is_folded:
+            entries.append(_folded_entry(list(group)))
+        else:
+            entries += [_entry(list(repeats)) for _, repeats in itertools.groupby(group)]
+    if len(entries) > _MOST_FRAMES:
+        end = _MOST_FRAMES // 2
+        entries[end:-end] = [f"({len(entries) - _MOST_FRAMES} more frames)"]
     return entries
+
+
+def _folded_entry(frames: list[Frame]) -> str:
+    *hidden, last = frames
+    entry = f"{place(last)} in {last.function}"
+    if hidden:
+        entry += f" ({len(hidden)} more folded)"
+    return entry
+
+
+def _entry(repeats: list[Frame]) -> str:
+    """For one frame, which a recursion may have repeated."""
+    frame = repeats[0]
+    heading = f"{place(frame)} in {frame.function}"
+    if len(repeats) > 1:
+        heading += " (repeated)"
+    source = linecache.getline(frame.file, frame.line).strip()
+    return f"{heading}\n    {clip(source, _LONGEST_SOURCE_LINE)}".rstrip()
+
+
+def last_stack(state: ProcessState) -> str:
+    """Where a dead process was."""
+    return block(*stack(state.frames)) or "It left no Python stack."
 
 
 def traceback(error: ErrorInfo) -> str:
     """The error with its chain, first cause first."""
-    lines = [traceback(error.cause)] if error.cause else []
+    lines = []
     if error.cause:
-        lines.append("  which caused:" if error.explicit else "  and while that was handled:")
-    lines.append(block(*stack(error.frames), clip(str(error), _MESSAGE)))
-    return "\n".join([*lines, *(block(traceback(member)) for member in error.members)])
+        link = "  which caused:" if error.explicit else "  and while that was handled:"
+        lines += [traceback(error.cause), link]
+    lines.append(block(*stack(error.frames), clip(str(error), _LONGEST_MESSAGE)))
+    lines += [block(traceback(member)) for member in error.members]
+    return "\n".join(lines)
+
+
+def unpicklable(culprits: Sequence[Culprit]) -> str:
+    """Each object with what pickle said about it. Empty if there are none."""
+    lines = []
+    for each in culprits:
+        heading = f"{each.path}: {each.type}"
+        if each.defined_at:
+            heading += f", defined at {place(each.defined_at)}"
+        lines += [heading, f"    {clip(each.message, _LONGEST_HEADLINE)}"]
+    return block(*lines)
 
 
 def headline(error: ErrorInfo) -> str:
-    return clip(str(error).partition("\n")[0], 300)
+    return clip(str(error).partition("\n")[0], _LONGEST_HEADLINE)
 
 
 def surfaced(trace: Trace) -> str:
     """What the training loop saw."""
     if trace.surfaced:
         return headline(trace.surfaced.error)
-    for state in trace.crashed:
-        return f"a dead {'worker' if state.worker >= 0 else 'process'}, {exit_status(state.code)}"
+    if trace.crashed:
+        state = trace.crashed[0]
+        who = "worker" if state.worker >= 0 else "process"
+        return f"a dead {who}, {exit_status(state.code)}"
     return "no error" if trace.finished else "a hang"
 
 

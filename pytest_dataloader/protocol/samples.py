@@ -41,7 +41,7 @@ class GeneratorHome(NamedTuple):
 
     #: The path of the object to seed: the generator, or the library's pipeline that holds it.
     owner: str
-    kind: str  # a name that `checks.seeding` knows
+    kind: str  # a name that `checks.fixes.seeding` knows
     #: The module whose global it is reached through.
     module: str | None = None
     #: The user's iterable dataset that draws from it, and that one's path if it holds it.

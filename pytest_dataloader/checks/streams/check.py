@@ -27,7 +27,9 @@ def _has_streaming_workers(real: Trace) -> bool:
     "data-mismatch",
     applies=_has_streaming_workers,
 )
-def check(real: Trace, extra_runs: ExtraRuns, caveats: list[str]) -> Iterator[Finding | None]:
+def compare_stream(
+    real: Trace, extra_runs: ExtraRuns, caveats: list[str]
+) -> Iterator[Finding | None]:
     runs = Runs(real, extra_runs)
     yield stale.check(real, runs.reference, extra_runs)
     yield shares.repeats_and_gaps(runs)

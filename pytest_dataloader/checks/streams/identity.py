@@ -8,13 +8,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_dataloader.checks.evidence import digest
+from pytest_dataloader.checks.evidence import MOSTLY, digest
 from pytest_dataloader.protocol.samples import Fingerprints
 
 Key = tuple[int | None, ...]
 #: Two noisy copies of a sample are at most this far apart, against two different samples.
 _NEAR = 0.3
+#: The mean distance of fewer pairs than this is itself noise.
 _FEWEST_PAIRS = 8
+#: Two lists that share this much of their values hold the same data in another order.
+SAME_DATA = 0.5
 
 
 def values(samples: Sequence[Fingerprints], field: str) -> list[int | None]:
@@ -22,12 +25,23 @@ def values(samples: Sequence[Fingerprints], field: str) -> list[int | None]:
 
 
 def overlap(one: Sequence[object], other: Sequence[object]) -> float:
+    """The share of the smaller one's distinct values that the other has too."""
     left, right = set(one), set(other)
     return len(left & right) / max(1, min(len(left), len(right)))
 
 
 def mostly_distinct(items: Sequence[object]) -> bool:
-    return len(set(items)) >= 0.9 * len(items)
+    return len(set(items)) >= MOSTLY * len(items)
+
+
+def is_reordering(one: Sequence[object], other: Sequence[object]) -> bool:
+    return mostly_distinct(one) and overlap(one, other) >= SAME_DATA
+
+
+def _is_stable(one: list[int | None], other: list[int | None], *, whole: bool) -> bool:
+    if whole:
+        return Counter(one) == Counter(other)
+    return one[: len(other)] == other[: len(one)] or is_reordering(one, other)
 
 
 def stays_near(pairs: Sequence[tuple[Fingerprints, Fingerprints]], field: str) -> bool:
@@ -69,14 +83,11 @@ class Identity:
         fields, noisy = [], []
         for field in dict.fromkeys(field for sample in first for field in sample):
             one, other = values(first, field), values(second, field)
-            if whole:
-                stable = Counter(one) == Counter(other)
-            else:
-                reordered = mostly_distinct(one) and overlap(one, other) >= 0.5
-                stable = one[: len(other)] == other[: len(one)] or reordered
-            if len(set(one)) > 1 and stable:
+            if len(set(one)) <= 1:
+                continue
+            if _is_stable(one, other, whole=whole):
                 fields.append(field)
-            elif len(set(one)) > 1 and not _is_clock(first, second, field):
+            elif not _is_clock(first, second, field):
                 noisy.append(field)
         made = cls(fields, noisy, trusted=bool(fields) and not noisy)
         if not fields or not noisy:

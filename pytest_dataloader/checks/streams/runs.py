@@ -1,4 +1,7 @@
-"""A stream as the workers gave it, beside runs of it with no workers."""
+"""A stream as the workers gave it, beside runs of it with no workers.
+
+The rules in `shares` and `draws` share one `Runs`, so that no reference run is made twice.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_dataloader.checks import evidence as ev
+from pytest_dataloader.checks import evidence
 from pytest_dataloader.checks.streams.identity import values
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.protocol.programs import Experiment, Pass, Record
 from pytest_dataloader.protocol.samples import Fingerprints, Samples
 
 #: A reference run reads twice what the workers gave, within these bounds.
-LEAST, MOST = 256, 4096
-#: Fewer equal samples than this may be chance.
-FEWEST = 4
+LEAST_READ, _MOST_READ = 256, 4096
 
 
 def has_ended(events: Sequence[Samples], processes: int = 1) -> bool:
@@ -24,17 +25,25 @@ def has_ended(events: Sequence[Samples], processes: int = 1) -> bool:
 
 
 class Runs:
-    def __init__(self, real: Trace, extra_runs: ev.ExtraRuns) -> None:
-        self.real, self._extra_runs, self.workers = real, extra_runs, real.loader.workers
-        self.events = ev.fetches(real, 0)
-        self.got = ev.samples(self.events)
-        self.shares = [ev.samples(ev.fetches(real, 0, worker)) for worker in range(self.workers)]
+    def __init__(self, real: Trace, extra_runs: evidence.ExtraRuns) -> None:
+        self.real = real
+        self.workers = real.loader.workers
+        self._extra_runs = extra_runs
+        #: The first epoch with workers: its fetches, its samples, and each worker's samples.
+        self.events = evidence.fetches(real, 0)
+        self.got = evidence.samples(self.events)
+        self.shares = [evidence.samples_of(real, 0, worker) for worker in range(self.workers)]
         self.ended = has_ended(self.events, self.workers)
-        self._bound = min(max(LEAST, 2 * len(self.got)), MOST) if self.ended else LEAST
+        self._bound = LEAST_READ
+        if self.ended:
+            self._bound = min(max(LEAST_READ, 2 * len(self.got)), _MOST_READ)
+        #: Starts the stored generators as they started in the real run.
         self.same = Experiment(real.loader.generators)
-        self.reference = self._run([Pass(epoch) for epoch in ev.epochs_of(real) or [0]], self.same)
-        self.first = ev.fetches(self.reference, 0)
-        self.expected = ev.samples(self.first)
+        passes = [Pass(epoch) for epoch in evidence.epochs_of(real) or [0]]
+        self.reference = self._run(passes, self.same)
+        #: The first epoch with no workers: its fetches, and its samples.
+        self.first = evidence.fetches(self.reference, 0)
+        self.expected = evidence.samples(self.first)
         self.caveats: list[str] = []
 
     def _run(self, passes: list[Pass], experiment: Experiment, start: str = "main") -> Trace:
@@ -44,17 +53,17 @@ class Runs:
         return self._extra_runs.run(passes, record, experiment, start=start, batches=batches)
 
     def again(self, experiment: Experiment, start: str = "main") -> list[Samples]:
-        return ev.fetches(self._run([Pass(0)], experiment, start), 0)
+        return evidence.fetches(self._run([Pass(0)], experiment, start), 0)
 
     def shaken(self, start: str) -> list[Samples]:
         """A run in which all that is random comes out differently."""
-        seed = self.real.plan.settings.seed + ev.OTHER_SEED
-        return ev.fetches(
-            self._run([Pass(0, seed=seed)], replace(self.same, perturb=True), start), 0
-        )
+        seed = self.real.plan.settings.seed + evidence.OTHER_SEED
+        run = self._run([Pass(0, seed=seed)], replace(self.same, perturb=True), start)
+        return evidence.fetches(run, 0)
 
     @functools.cached_property
     def second(self) -> list[Samples]:
+        """The fetches of another run with no workers, to tell what is stable in `first`."""
         return self.shaken("main")
 
     @functools.cached_property
@@ -64,7 +73,7 @@ class Runs:
             common = one[: len(other)]
             kinds = {field: len(set(values(common, field))) for field in next(iter(common), ())}
             fields = [field for field, many in kinds.items() if many > 1]
-            alike = ev.differences(one, other).keys().isdisjoint(fields)
-            if alike and max(kinds.values(), default=0) >= FEWEST:
+            alike = evidence.differences(one, other).keys().isdisjoint(fields)
+            if alike and max(kinds.values(), default=0) >= evidence.FEWEST:
                 return one, fields
         return None

@@ -1,4 +1,8 @@
-"""Samples of a stream that the workers repeat, lose or change."""
+"""Samples of a stream that the workers repeat, lose or change.
+
+Workers may rightly give a stream in another order, so samples are matched by their `Identity` and
+counted. Where that cannot be done, a caveat says what would be missed.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +10,27 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from pytest_dataloader.checks import evidence as ev
-from pytest_dataloader.checks import mismatch, text
+from pytest_dataloader.checks import evidence, mismatch, text
+from pytest_dataloader.checks.evidence import EXAMPLES, FEWEST
+from pytest_dataloader.checks.fixes import sharding
 from pytest_dataloader.checks.streams.identity import (
+    SAME_DATA,
     Identity,
     Key,
     mostly_distinct,
     overlap,
     values,
 )
-from pytest_dataloader.checks.streams.runs import FEWEST, LEAST, Runs, has_ended
+from pytest_dataloader.checks.streams.runs import LEAST_READ, Runs, has_ended
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.units import count
 from pytest_dataloader.protocol.samples import Fingerprints, Samples
 
-_SHARDING = (
-    "info = torch.utils.data.get_worker_info()",
-    "start, step = (info.id, info.num_workers) if info else (0, 1)",
-    "yield from itertools.islice(records, start, None, step)",
-)
+#: A stream's length may be random, so it must be this many times as long with no workers.
+_MUCH_LONGER = 1.5
+
+#: Takes from fetches what is to be counted: their samples, or the rows of those.
+_Unpack = Callable[[Sequence[Samples]], list[Fingerprints]]
 
 
 def _rows(events: Sequence[Samples]) -> list[Fingerprints]:
@@ -32,7 +38,9 @@ def _rows(events: Sequence[Samples]) -> list[Fingerprints]:
 
 
 def _multiset(samples: Sequence[Fingerprints]) -> Counter[frozenset[tuple[str, int]]]:
-    return Counter(frozenset((f, each.digest) for f, each in sample.items()) for sample in samples)
+    return Counter(
+        frozenset((field, each.digest) for field, each in sample.items()) for sample in samples
+    )
 
 
 def repeats_and_gaps(runs: Runs) -> Finding | None:
@@ -41,16 +49,16 @@ def repeats_and_gaps(runs: Runs) -> Finding | None:
     if not runs.ended:
         runs.caveats.append("the stream was not compared to its end, so gaps would be missed")
     whole = has_ended(runs.first) and has_ended(runs.second)
-    identity = Identity.of(runs.expected, ev.samples(runs.second), whole=whole)
+    identity = Identity.of(runs.expected, evidence.samples(runs.second), whole=whole)
     if not identity.trusted:
         runs.caveats.append(
             "no field identifies a sample of the stream, so repeats and gaps would be missed"
         )
         return None
     if not whole:
-        return _from_the_start(runs, identity)
+        return _by_first_samples(runs, identity)
     if set(identity.keys(runs.got)) <= set(identity.keys(runs.expected)):
-        return _by_counts(runs, identity, ev.samples, slack=0)
+        return _by_counts(runs, identity, evidence.samples, slack=0)
     return _regrouped(runs) or _other_content(runs, identity)
 
 
@@ -67,64 +75,66 @@ def _regrouped(runs: Runs) -> Finding | None:
     return _by_counts(runs, identity, _rows, slack=(size - 1) * runs.workers)
 
 
-def _by_counts(
-    runs: Runs,
-    identity: Identity,
-    unpack: Callable[[Sequence[Samples]], list[Fingerprints]],
-    slack: int,
-) -> Finding | None:
+def _by_counts(runs: Runs, identity: Identity, unpack: _Unpack, slack: int) -> Finding | None:
+    """`slack` is how many samples the workers may rightly lose."""
     expected = unpack(runs.first)
-    have, want = Counter(identity.keys(unpack(runs.events))), Counter(identity.keys(expected))
-    extra = Counter({key: n for key, n in (have - want).items() if key in want})
-    lost = want - have if runs.ended else Counter()
-    if not mostly_distinct(identity.keys(expected)):
-        # Where main has repeats too, workers may rightly draw other ones.
-        copies = have == Counter({key: n * runs.workers for key, n in want.items()})
-        extra, lost = extra if copies else Counter(), Counter() if extra else lost
+    keys = identity.keys(expected)
+    have, want = Counter(identity.keys(unpack(runs.events))), Counter(keys)
+    extra, lost = _extra_and_lost(runs, have, want, are_distinct=mostly_distinct(keys))
     if not extra and lost.total() <= slack:
         return None
-    if (extra + lost).total() < ev.ENOUGH:
+    wrong = extra.total() + lost.total()
+    if wrong < evidence.ENOUGH:
         # A stream may drop or repeat a sample by chance, and main's runs may have been spared.
         again = Counter(identity.keys(unpack(runs.shaken(runs.real.start))))
-        often = min((extra + lost).total(), ((again - want) + (want - again)).total()) >= FEWEST
-        by_design = again.total() == have.total() and (again == have or not ev.moved(runs.real))
+        wrong_again = (again - want).total() + (want - again).total()
+        often = min(wrong, wrong_again) >= FEWEST
+        by_design = again.total() == have.total() and (
+            again == have or not evidence.moved(runs.real)
+        )
         if not (often or by_design or runs.real.shared_offsets):
             return None
-    examples = dict(zip(identity.keys(expected), expected, strict=True))
-    rows = [
-        f"{ev.show(examples[key], identity.fields)}: {count(have[key], 'time')}, not {want[key]}"
-        for key in itertools.islice(extra or lost, 3)
-    ]
+    by_key = dict(zip(keys, expected, strict=True))
+    rows = []
+    for key in itertools.islice(extra or lost, EXAMPLES):
+        sample = evidence.show(by_key[key], identity.fields)
+        rows.append(f"{sample}: {count(have[key], 'time')}, not {want[key]}")
     counts = f"{count(have.total(), 'sample')} arrived, and {want.total():,} with no workers."
-    code, sentence = (
-        "missing-samples",
-        f"{count(lost.total(), 'sample')} of the stream never arrived",
-    )
     if extra:
-        code, sentence = "duplicate-samples", f"the workers repeat {count(len(extra), 'sample')}"
-        counts += f" {lost.total():,} never arrived." if lost.total() > slack else ""
+        code = "duplicate-samples"
+        sentence = f"the workers repeat {count(len(extra), 'sample')}"
+        if lost.total() > slack:
+            counts += f" {lost.total():,} never arrived."
+    else:
+        code = "missing-samples"
+        sentence = f"{count(lost.total(), 'sample')} of the stream never arrived"
     return _finding(runs, code, sentence, identity, counts, text.block(*rows))
 
 
-def _finding(runs: Runs, code: str, sentence: str, identity: Identity, *evidence: str) -> Finding:
-    handles = list(runs.real.shared_offsets)
-    shared = (
-        f"{', '.join(handles)} was open before the fork, so the workers share its position. "
-        "Open it in __iter__."
-    )
+def _extra_and_lost(
+    runs: Runs, have: Counter[Key], want: Counter[Key], *, are_distinct: bool
+) -> tuple[Counter[Key], Counter[Key]]:
+    extra = Counter({key: times for key, times in (have - want).items() if key in want})
+    # What has not come yet is lost only if the workers reached their ends.
+    lost = want - have if runs.ended else Counter()
+    if are_distinct or not extra:
+        return extra, lost
+    # Where main has repeats too, workers may rightly draw other ones. Only whole copies count.
+    copies = Counter({key: times * runs.workers for key, times in want.items()})
+    if have == copies:
+        return extra, Counter()
+    return Counter(), Counter()
+
+
+def _finding(runs: Runs, code: str, sentence: str, identity: Identity, *proof: str) -> Finding:
+    shared_files = list(runs.real.shared_offsets)
     return text.finding(
         code,
         runs.real,
         sentence,
-        *evidence,
-        shared if handles else None,
-        "Fix: Every worker runs __iter__, so split the records between them exactly once. Use "
-        "this in place of any split that is there, with records that are whole and in the same "
-        "order in every worker:",
-        text.code(*_SHARDING),
-        "Shuffle after the split, and sort a set before it. If the records come from a dataset "
-        "that splits itself by worker, yield them all instead.",
-        culprits=handles or ["dataset.__iter__"],
+        *proof,
+        *sharding.for_stream(shared_files),
+        culprits=shared_files or ["dataset.__iter__"],
         _field=identity.fields[0],
     )
 
@@ -134,14 +144,18 @@ def _other_content(runs: Runs, identity: Identity) -> Finding | None:
     known, start = set(identity.keys(runs.expected)), runs.real.start
 
     def agrees(start: str) -> bool:
-        return set(identity.keys(ev.samples(runs.again(runs.same, start)))) <= known
+        return set(identity.keys(evidence.samples(runs.again(runs.same, start)))) <= known
 
-    if not (runs.real.shared_offsets or (start != "fork" and agrees("fork") and not agrees(start))):
+    def needs_a_fork() -> bool:
+        return start != "fork" and agrees("fork") and not agrees(start)
+
+    if not (runs.real.shared_offsets or needs_a_fork()):
         rows = _rows(runs.first)
         if not rows or _multiset(rows) != _multiset(_rows(runs.events)):
             runs.caveats.append("workers give other samples than main, so gaps would be missed")
         return None
     strays = [sample for sample in runs.got if identity.keys([sample])[0] not in known]
+    # The fields that differ go first, so that the examples show them.
     fields = sorted(
         identity.fields,
         key=lambda field: Counter(values(runs.got, field)) == Counter(values(runs.expected, field)),
@@ -149,24 +163,24 @@ def _other_content(runs: Runs, identity: Identity) -> Finding | None:
     return mismatch.finding(
         runs.real,
         f"{len(strays)} of {count(len(runs.got), 'sample')} do not occur with no workers",
-        text.block(*(ev.show(sample, fields) for sample in strays[:3])),
+        text.block(*(evidence.show(sample, fields) for sample in strays[:EXAMPLES])),
         fields[0],
     )
 
 
-def _from_the_start(runs: Runs, identity: Identity) -> Finding | None:
+def _by_first_samples(runs: Runs, identity: Identity) -> Finding | None:
     """What can be told when the stream is longer than a reference run reads."""
-    alone = min(len(runs.expected), len(ev.samples(runs.second)))
-    if runs.ended and alone >= 1.5 * len(runs.got) + FEWEST:
+    alone = min(len(runs.expected), len(evidence.samples(runs.second)))
+    if runs.ended and alone >= _MUCH_LONGER * len(runs.got) + FEWEST:
         counts = (
             f"{count(len(runs.got), 'sample')} arrived, and at least {alone:,} with no workers."
         )
         return _finding(runs, "missing-samples", "the stream ends early", identity, counts)
     unique = len(set(identity.keys(runs.expected))) == len(runs.expected)
     for share, other_share in itertools.combinations(runs.shares, 2):
-        one, other = identity.keys(share[:LEAST]), identity.keys(other_share[:LEAST])
+        one, other = identity.keys(share[:LEAST_READ]), identity.keys(other_share[:LEAST_READ])
         size, common = min(len(one), len(other)), set(one) & set(other)
-        mixed_alike = unique and size >= ev.ENOUGH and overlap(one, other) >= 0.5
+        mixed_alike = unique and size >= evidence.ENOUGH and overlap(one, other) >= SAME_DATA
         if (one[:size] == other[:size] or mixed_alike) and len(common) >= FEWEST:
             return _repeated(runs, identity, share, common)
     return None
@@ -182,7 +196,7 @@ def _repeated(
         "the workers yield the same samples",
         identity,
         f"Two workers share {len(common):,} of their first samples, which main yields once:",
-        text.block(*(ev.show(sample, identity.fields) for sample in both[:3])),
+        text.block(*(evidence.show(sample, identity.fields) for sample in both[:EXAMPLES])),
     )
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_dataloader.checks import paths, text
+from pytest_dataloader.checks import text
+from pytest_dataloader.checks.fixes import paths
 
 _AS_BEFORE = "...  # make it again, as it was made at first"
 
@@ -46,7 +47,9 @@ def reopened(files: Sequence[str]) -> list[str]:
     """The fix for files that were open before the fork."""
     parts = []
     for holder, attributes in by_holder(files).items():
-        targets = [paths.local_name(f"{holder}.{a.name}{a.subscripts}") for a in attributes]
+        targets = [
+            paths.local_name(f"{holder}.{each.name}{each.subscripts}") for each in attributes
+        ]
         if paths.is_module_global(attributes[0]):
             names = ", ".join(dict.fromkeys(each.name for each in attributes))
             parts += [

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from pytest_dataloader.checks import handles, paths, text
+from pytest_dataloader.checks import text
+from pytest_dataloader.checks.fixes import handles, paths
 from pytest_dataloader.protocol.usage import Holding
 
 _DICTS = ("dict", "collections.OrderedDict", "collections.defaultdict")

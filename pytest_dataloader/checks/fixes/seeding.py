@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from pytest_dataloader.checks import evidence as ev
-from pytest_dataloader.checks import paths, text
+from pytest_dataloader.checks import evidence, text
+from pytest_dataloader.checks.fixes import paths
 from pytest_dataloader.checks.trace import Trace
 
+#: The lines that seed a generator of each kind. `{0}` stands for the generator.
 _SEEDING = {
     "Random": ["{0}.seed(seed)"],
     "RandomState": ["{0}.seed(seed)"],
@@ -38,7 +39,7 @@ class Fix:
 
     def __init__(self, trace: Trace, generators: list[str], alike: Collection[str] = ()) -> None:
         self._trace, self._generators, self._alike = trace, generators, alike
-        self._histories = ev.histories(trace, 0)
+        self._histories = evidence.histories(trace, 0)
         self._homes = {
             path: home for event in trace.generators for path, home in event.homes.items()
         }
@@ -71,23 +72,17 @@ class Fix:
         return parts
 
     def _exists_at_start(self, path: str) -> bool:
-        return ev.is_global(path) or all(0 in each for each in self._histories[path].values())
+        return evidence.is_global(path) or all(0 in each for each in self._histories[path].values())
 
     def _in_worker_init(self, group: list[str]) -> list[str]:
-        homes = [self._homes[path] for path in group]
-        in_collate = any(
-            paths.root_of(home.owner) == "collate_fn" and not home.module for home in homes
-        )
-        names = {
-            path: f"info.{home.owner}"
-            if paths.root_of(home.owner) == "dataset" and not home.module
-            else home.owner
-            for path, home in zip(group, homes, strict=True)
-        }
+        names = {path: self._name_in_worker_init(path) for path in group}
         body = [*self._imports(group), _INFO]
         body += self._seed_all(names, own="info.seed", common="info.seed - info.id")
-        # A worker cannot ask for its collate_fn, but objects sent to it together stay linked.
-        bound = "functools.partial(seed_worker, collate_fn=collate_fn)"
+        parameters, function = "worker_id", "seed_worker"
+        if any(self._is_held_by("collate_fn", path) for path in group):
+            # A worker cannot ask for its collate_fn, but objects sent to it together stay linked.
+            parameters += ", collate_fn"
+            function = "functools.partial(seed_worker, collate_fn=collate_fn)"
         how = "Pass this as worker_init_fn"
         if self._trace.loader.has_init:
             how = "Call this last in your worker_init_fn, or pass it instead"
@@ -95,20 +90,31 @@ class Fix:
             f"Fix: Seed from the seed that torch gives each worker. {how}, and remove any later "
             "seeding:",
             text.code(
-                f"def seed_worker(worker_id{', collate_fn' if in_collate else ''}):",
+                f"def seed_worker({parameters}):",
                 *(f"    {line}" for line in body),
                 "",
-                f"worker_init_fn = {bound if in_collate else 'seed_worker'}",
+                f"worker_init_fn = {function}",
             ),
         ]
 
+    def _is_held_by(self, root: str, path: str) -> bool:
+        home = self._homes[path]
+        return paths.root_of(home.owner) == root and not home.module
+
+    def _name_in_worker_init(self, path: str) -> str:
+        owner = self._homes[path].owner
+        if self._is_held_by("dataset", path):
+            return f"info.{owner}"
+        return owner
+
+    def _name_in_iter(self, path: str) -> str:
+        home = self._homes[path]
+        if home.stream:
+            return f"self{home.owner.removeprefix(home.stream)}"
+        return home.owner
+
     def _in_iter(self, stream_class: str, group: list[str]) -> list[str]:
-        names = {}
-        for path in group:
-            home = self._homes[path]
-            names[path] = (
-                f"self{home.owner.removeprefix(home.stream)}" if home.stream else home.owner
-            )
+        names = {path: self._name_in_iter(path) for path in group}
         return [
             f"Fix: Seed in {stream_class}.__iter__, after any other seeding and before the first "
             "draw:",
@@ -147,13 +153,13 @@ class Fix:
             group = [path for path in names if (path in self._alike) == alike]
             if group:
                 lines.append(f"seeds = random.Random({source})")
-            for twins in self._twins(group):
+            for in_step in self._by_state(group):
                 lines.append("seed = seeds.getrandbits(32)")
-                for path in twins:
+                for path in in_step:
                     lines += self._seed(path, names[path])
         return lines
 
-    def _twins(self, group: list[str]) -> list[list[str]]:
+    def _by_state(self, group: list[str]) -> list[list[str]]:
         """One path for each owner, grouped by state.
 
         Generators that ran in step stay so, since they may keep an image and its mask aligned.
