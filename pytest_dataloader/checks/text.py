@@ -34,15 +34,15 @@ _MOST_FRAMES = 16
 #: A finding's first line names no more objects than this.
 _MOST_NAMED = 4
 _WIDTH = 100
-#: Our hooks that sit between a user's frames, not below all of them.
+#: Our hooks that sit between a user's frames, not below all of them, by path in the package.
 _IN_BETWEEN = (
-    "cuda.py",
-    "sharing.py",
-    "torch_internals.py",
-    "script.py",
-    "loader_hooks.py",
-    "builders.py",
-    "simulated_gpu.py",
+    "child/taps/cuda.py",
+    "child/taps/sharing.py",
+    "child/taps/simulated_gpu.py",
+    "child/trainer/script.py",
+    "compat/loader_hooks.py",
+    "compat/torch_internals.py",
+    "objects/builders.py",
 )
 #: Python's own frames that only start a process or a script. They are folded, as torch's are.
 _PLUMBING = re.compile(r"multiprocessing|threading\.py|contextlib\.py|runpy|importlib|<string>")
@@ -197,7 +197,10 @@ def own_frames(frames: Sequence[Frame]) -> list[Frame]:
 
 def _calls_in(frame: Frame) -> bool:
     """Whether the frame is ours, and is not a hook that the user's own code called."""
-    return origin_of(frame.file) == "plugin" and not frame.file.endswith(_IN_BETWEEN)
+    if origin_of(frame.file) != "plugin":
+        return False
+    _, _, path_in_package = frame.file.replace(os.sep, "/").rpartition("/pytest_dataloader/")
+    return path_in_package not in _IN_BETWEEN
 
 
 def _is_folded(frame: Frame) -> bool:
