@@ -60,6 +60,8 @@ def no_loader(trace: Trace) -> Finding:
         "the script ended without iterating a DataLoader, so nothing was checked",
         "Fix: Give it the arguments that make it train. Loaders in processes that the script "
         "starts itself are not seen, so have it train in one process.",
+        "A script that resumes from a checkpoint may have found one that an earlier cell wrote, "
+        "and so had nothing left to train.",
         surfaced_as="no error",
         basis="compared",
     )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytest_dataloader.checks.endings import no_loader
 from pytest_dataloader.checks.judge import cause as diagnose
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.cell import Cell
@@ -69,3 +70,8 @@ def test_the_faster_worker_does_not_decide():
 
 def test_a_clean_trace_has_no_finding():
     assert diagnose(trace(finished=True)) is None
+
+
+def test_a_script_with_no_loader_may_have_resumed():
+    found = no_loader(trace(finished=True))
+    assert "a checkpoint may have found one that an earlier cell wrote" in found.text
