@@ -12,6 +12,7 @@ from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.faults import ProcessState
+from pytest_dataloader.protocol.progress import Phase
 
 _SIGNAL_FIXES: dict[int, str] = {
     signal.SIGBUS: "Fix: /dev/shm had room, so shared memory is not the cause, whatever torch's "
@@ -30,6 +31,10 @@ _EXIT_FIX = (
 def crash(trace: Trace) -> Finding | None:
     state = faults.first_met(trace)
     if not isinstance(state, ProcessState):
+        return None
+    unread = faults.in_phase(trace, Phase.RECEIVE)
+    if unread and unread.place.worker == state.worker >= 0:
+        # The worker left because it could not rebuild a request, and that is the cause.
         return None
     fix = _fix_for(state.code)
     found = text.finding(

@@ -187,3 +187,7 @@ def test_a_batch_lost_in_the_feeder_thread_is_not_waited_for(find):
 def test_a_batch_that_cannot_be_rebuilt(find):
     found = find("unpicklable-batch", Numbers(at=2, fault=Unready), batch_size=None)
     assert "not a number" in found.text
+
+
+def test_an_index_that_a_worker_cannot_rebuild(find):
+    assert "not a number" in find("sampler-error", Numbers(), sampler=[Unready()]).text
