@@ -1,133 +1,32 @@
-"""Copies the user's definitions as source, with all that they name. Runs in the trainer."""
+"""The top of a script: the user's definitions, with all that they name, and the imports.
+
+`extract.py` makes one `Definitions` for each draft, in the trainer. The user's modules are merged
+into the script's one namespace, so a name must mean the same object in all of them. A definition
+always comes after those that it needs.
+"""
 
 from __future__ import annotations
 
 import ast
-import functools
 import importlib.util
-import linecache
 import os
 import re
 import sys
-import textwrap
 import types
-from collections.abc import Iterator
 from typing import Any
 
-from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.child.trainer.reproducer import syntax
+from pytest_dataloader.child.trainer.reproducer.syntax import Namespace, Unwritable
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+#: A script must run where neither pytest nor this plugin is installed.
 _NOT_FOR_SCRIPTS = ("pytest", "_pytest", "pytest_dataloader")
-Namespace = dict[str, Any]
-
-
-class Unwritable(Exception):
-    """Something has no form as readable source. The message says what."""
-
-
-@functools.cache
-def _tree(file: str) -> ast.Module:
-    try:
-        return ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        raise Unwritable(f"the source of {os.path.basename(file)}") from None
-
-
-def _first_line(node: ast.AST) -> int:
-    return int(min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]))  # type: ignore[union-attr]
-
-
-def source_of(node: ast.stmt, file: str) -> str:
-    lines = linecache.getlines(file)[_first_line(node) - 1 : node.end_lineno]
-    text = textwrap.dedent("".join(lines)).rstrip()
-    # A statement that shares a line, or a string that defeats dedenting.
-    return text if not text[0].isspace() and ";" not in lines[0] else ast.unparse(node)
-
-
-def file_of(namespace: Namespace) -> str | None:
-    """None unless the module is the user's own."""
-    file = namespace.get("__file__")
-    return (
-        file
-        if isinstance(file, str) and file.endswith(".py") and origin_of(file) == "user"
-        else None
-    )
-
-
-def namespace_of(value: Any) -> Namespace:
-    if isinstance(value, types.FunctionType):
-        return value.__globals__
-    return vars(sys.modules.get(getattr(value, "__module__", ""), sys))
-
-
-def local_definition(value: Any) -> tuple[ast.AST, str]:
-    """The node and the file of a lambda, a nested function or a nested class."""
-    file = file_of(namespace_of(value))
-    code = getattr(value, "__code__", None)
-    for node in ast.walk(_tree(file)) if file else ():
-        if code and isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
-            # Several may share a line.
-            words = {
-                getattr(each, "id", None) or getattr(each, "attr", None) for each in ast.walk(node)
-            }
-            constants = [each.value for each in ast.walk(node) if isinstance(each, ast.Constant)]
-            numbers = [
-                c for c in code.co_consts if type(c) in (int, float) and abs(c) not in constants
-            ]
-            arguments = [each.arg for each in node.args.args] == list(
-                code.co_varnames[: code.co_argcount]
-            )
-            found = node.lineno == code.co_firstlineno and arguments and set(code.co_names) <= words
-            found = found and (not numbers or len(constants) > 1)
-        else:
-            found = isinstance(node, _DEFINITIONS) and node.name == value.__name__
-            found = found and (not code or _first_line(node) == code.co_firstlineno)
-        if found and file:
-            return node, file
-    raise Unwritable(f"the source of {value.__qualname__}")
-
-
-def names_in(node: ast.AST) -> list[str]:
-    """The names that the code reads from outside itself, near enough."""
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-        inside = list(ast.walk(node))
-        own = {each.arg for each in inside if isinstance(each, ast.arg)}
-        own |= {e.id for e in inside if isinstance(e, ast.Name) and isinstance(e.ctx, ast.Store)}
-        own -= {name for each in inside if isinstance(each, ast.Global) for name in each.names}
-        outside = [*node.args.defaults, *getattr(node, "decorator_list", [])]
-        free = [each.id for each in inside if isinstance(each, ast.Name) and each.id not in own]
-        return [*free, *(name for each in outside for name in names_in(each))]
-    if isinstance(node, ast.Name):
-        return [node.id]
-    return [name for child in ast.iter_child_nodes(node) for name in names_in(child)]
-
-
-def _targets(node: ast.AST) -> Iterator[str]:
-    """The names that a top-level statement binds or changes."""
-    if isinstance(node, _DEFINITIONS):
-        yield node.name
-    elif isinstance(node, ast.Import | ast.ImportFrom):
-        yield from (alias.asname or alias.name.partition(".")[0] for alias in node.names)
-    elif isinstance(node, ast.Name):
-        yield node.id
-    elif isinstance(node, ast.Attribute | ast.Subscript | ast.Starred | ast.Expr):
-        yield from _targets(node.value)
-    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        yield from _targets(node.func)
-    elif not (isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)):
-        for field in ("targets", "target", "elts", "body", "orelse"):
-            children = getattr(node, field, [])
-            for child in children if isinstance(children, list) else [children]:
-                yield from _targets(child)
-
-
-def _module_of(node: ast.ImportFrom, namespace: Namespace) -> str:
-    relative = "." * node.level + (node.module or "")
-    return importlib.util.resolve_name(relative, namespace.get("__package__"))
+#: Test files import pytest, so their code is copied in every style.
+_TEST_FILE = re.compile(r"test_|conftest|.*_test\.py")
+_POSTPONED_ANNOTATIONS = "from __future__ import annotations"
 
 
 class Definitions:
-    """The top of a script. With `copy` off, the user's modules are imported where they can be."""
+    """With `copy` off, the user's modules are imported where they can be."""
 
     def __init__(self, copy: bool) -> None:
         self._copy = copy
@@ -137,76 +36,140 @@ class Definitions:
         #: The folders that the imports need on the path.
         self.folders: set[str] = set()
         self._blocks: list[str] = []
+        #: The id of the object that each of the script's names stands for.
         self._owners: dict[str, int] = {}
-        self._done: set[tuple[str, int]] = set()
+        #: The file and line of each statement that has been copied.
+        self._copied_statements: set[tuple[str, int]] = set()
 
     @property
     def names(self) -> set[str]:
         return set(self._owners)
 
     def text(self) -> str:
-        """Two blank lines around definitions, and none between assignments."""
-        joined, was_big = "", False
+        """Puts two blank lines around definitions, and none between assignments."""
+        text, was_definition = "", False
         for block in self._blocks:
-            is_big = block.startswith(("def ", "async ", "class ", "@"))
-            joined += ("\n\n\n" if is_big or was_big else "\n") + block
-            was_big = is_big
-        return joined.strip()
+            is_definition = block.startswith(("def ", "async ", "class ", "@"))
+            if is_definition or was_definition:
+                text += "\n\n"
+            text += f"\n{block}"
+            was_definition = is_definition
+        return text.strip()
 
     def add_import(self, module: str, name: str | None = None, alias: str | None = None) -> str:
+        """Returns the name that the import binds."""
         if module.partition(".")[0] in _NOT_FOR_SCRIPTS:
             raise Unwritable(f"code that uses {module}")
         line = f"from {module} import {name}" if name else f"import {module}"
-        self.imports.add(f"{line} as {alias}" if alias and alias != name else line)
+        if alias and alias != name:
+            line += f" as {alias}"
+        self.imports.add(line)
         return alias or name or module
-
-    def _claim(self, name: str, value: Any) -> bool:
-        """False if the name is already there."""
-        if name in self._owners and self._owners[name] != id(value):
-            raise Unwritable(f"two things called {name}")
-        is_new, self._owners[name] = name not in self._owners, id(value)
-        return is_new
-
-    def _imports_instead(self, namespace: Namespace) -> bool:
-        file, name = file_of(namespace), namespace.get("__name__", "__main__")
-        if not file:
-            return True
-        is_test = re.match(r"test_|conftest|.*_test\.py", os.path.basename(file))
-        if self._copy or is_test or name == "__main__":
-            return False
-        levels = name.count(".") + 1 + file.endswith("__init__.py")
-        self.folders.add(os.sep.join(file.split(os.sep)[:-levels]))
-        return True
 
     def need(self, namespace: Namespace, name: str) -> None:
         """Makes a module's global available under its own name."""
-        if name not in namespace or name.startswith("__") or not self._claim(name, namespace[name]):
+        if name not in namespace or name.startswith("__"):
             return
-        if self._imports_instead(namespace):
+        if not self._claim(name, namespace[name]):
+            return
+        if self._arrange_import(namespace):
             self.add_import(namespace["__name__"], name)
-            return
-        file = namespace["__file__"]
-        statements = [node for node in _tree(file).body if name in _targets(node)]
-        if any(
-            ast.unparse(node) == "from __future__ import annotations"
-            for node in _tree(file).body[:2]
-        ):
-            self.imports.add("from __future__ import annotations")
-        imported = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
-        for each in imported:
-            self._follow(each, name, namespace)
-        if not statements:
-            self._follow_star(name, namespace)
-            return
-        for node in statements if not imported else ():
-            if (file, node.lineno) not in self._done:
-                self._done.add((file, node.lineno))
-                self._blocks.append(self.adopt(node, source_of(node, file), namespace))
-        if not imported:
-            self.copied.setdefault(os.path.basename(file), []).append(name)
+        else:
+            self._copy_global(namespace, name)
 
-    def _follow_star(self, name: str, namespace: Namespace) -> None:
-        for node in _tree(namespace["__file__"]).body:
+    def adopt(
+        self, node: ast.AST, text: str, namespace: Namespace, local: tuple[str, ...] = ()
+    ) -> str:
+        """Brings in what this code names, and returns its text for the script."""
+        for name in dict.fromkeys(syntax.names_read(node)):
+            if name in local:
+                continue
+            value = namespace.get(name)
+            if isinstance(value, types.ModuleType) and not self._arrange_import(vars(value)):
+                text = self._copy_members(value, name, text)
+            else:
+                self.need(namespace, name)
+        return text
+
+    def _claim(self, name: str, value: Any) -> bool:
+        """False if the script has the name already."""
+        if name not in self._owners:
+            self._owners[name] = id(value)
+            return True
+        if self._owners[name] != id(value):
+            raise Unwritable(f"two things called {name}")
+        return False
+
+    def _arrange_import(self, namespace: Namespace) -> bool:
+        """Notes the folder that importing this module needs. False if it must be copied."""
+        file = syntax.users_file(namespace)
+        if not file:
+            return True
+        module = namespace.get("__name__", "__main__")
+        if self._copy or module == "__main__" or _TEST_FILE.match(os.path.basename(file)):
+            return False
+        self.folders.add(_import_root(module, file))
+        return True
+
+    def _copy_global(self, namespace: Namespace, name: str) -> None:
+        file = namespace["__file__"]
+        body = syntax.tree_of(file).body
+        # Only a docstring can come before this import.
+        if any(ast.unparse(node) == _POSTPONED_ANNOTATIONS for node in body[:2]):
+            self.imports.add(_POSTPONED_ANNOTATIONS)
+        statements = [node for node in body if name in syntax.names_changed(node)]
+        imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
+        if imports:
+            for node in imports:
+                self._follow_import(node, name, namespace)
+        elif statements:
+            for statement in statements:
+                self._copy_statement(statement, file, namespace)
+            self.copied.setdefault(os.path.basename(file), []).append(name)
+        else:
+            self._follow_star_import(name, namespace)
+
+    def _copy_statement(self, node: ast.stmt, file: str, namespace: Namespace) -> None:
+        if (file, node.lineno) in self._copied_statements:
+            return
+        self._copied_statements.add((file, node.lineno))
+        text = self.adopt(node, syntax.source_of(node, file), namespace)
+        self._blocks.append(text)
+
+    def _copy_members(self, module: types.ModuleType, name: str, text: str) -> str:
+        """Copies the members that the text uses, and turns `module.member` into `member`."""
+        pattern = rf"(?<![\w.]){name}\.(\w+)"
+        for member in re.findall(pattern, text):
+            self.need(vars(module), member)
+        text = re.sub(pattern, r"\1", text)
+        if name in syntax.names_read(ast.parse(text)):
+            raise Unwritable(f"the module {name}, used as a whole")
+        return text
+
+    def _follow_import(
+        self, node: ast.Import | ast.ImportFrom, name: str, namespace: Namespace
+    ) -> None:
+        for alias in node.names:
+            if syntax.name_bound_by(alias) != name:
+                continue
+            if isinstance(node, ast.ImportFrom):
+                module, member = _module_of(node, namespace), alias.name
+            else:
+                module, member = alias.name, None
+            home = vars(sys.modules[module])
+            if self._arrange_import(home):
+                self.add_import(module, member, alias.asname)
+                continue
+            if not member or isinstance(namespace[name], types.ModuleType):
+                raise Unwritable(f"the module {name}, used as a whole")
+            # The module that defines it must be free to claim the name.
+            del self._owners[name]
+            self.need(home, member)
+            if alias.asname and self._claim(name, namespace[name]):
+                self._blocks.append(f"{name} = {member}")
+
+    def _follow_star_import(self, name: str, namespace: Namespace) -> None:
+        for node in syntax.tree_of(namespace["__file__"]).body:
             if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
                 home = vars(sys.modules[_module_of(node, namespace)])
                 if name in home and home[name] is namespace[name]:
@@ -215,38 +178,15 @@ class Definitions:
                     return
         raise Unwritable(f"{name} in {os.path.basename(namespace['__file__'])}")
 
-    def _follow(self, node: ast.Import | ast.ImportFrom, name: str, namespace: Namespace) -> None:
-        for alias in node.names:
-            if name != (alias.asname or alias.name.partition(".")[0]):
-                continue
-            module = _module_of(node, namespace) if isinstance(node, ast.ImportFrom) else alias.name
-            home = vars(sys.modules[module])
-            if self._imports_instead(home):
-                self.add_import(
-                    module, alias.name if isinstance(node, ast.ImportFrom) else None, alias.asname
-                )
-            elif isinstance(node, ast.Import) or isinstance(namespace[name], types.ModuleType):
-                raise Unwritable(f"the module {name}, used as a whole")
-            else:
-                self._owners.pop(name)
-                self.need(home, alias.name)
-                if alias.asname and self._claim(name, namespace[name]):
-                    self._blocks.append(f"{name} = {alias.name}")
 
-    def adopt(
-        self, node: ast.AST, text: str, namespace: Namespace, local: tuple[str, ...] = ()
-    ) -> str:
-        """Brings in what this code names, and returns its text for the script."""
-        for name in dict.fromkeys(names_in(node)):
-            value = None if name in local else namespace.get(name)
-            if isinstance(value, types.ModuleType) and not self._imports_instead(vars(value)):
-                # The module's members are copied, so `module.member` becomes `member`.
-                pattern = rf"(?<![\w.]){name}\.(\w+)"
-                for member in re.findall(pattern, text):
-                    self.need(vars(value), member)
-                text = re.sub(pattern, r"\1", text)
-                if name in names_in(ast.parse(text)):
-                    raise Unwritable(f"the module {name}, used as a whole")
-            elif name not in local:
-                self.need(namespace, name)
-        return text
+def _module_of(node: ast.ImportFrom, namespace: Namespace) -> str:
+    relative = "." * node.level + (node.module or "")
+    return importlib.util.resolve_name(relative, namespace.get("__package__"))
+
+
+def _import_root(module: str, file: str) -> str:
+    """The folder that must be on the path for the module to be found in this file."""
+    levels = len(module.split("."))
+    if file.endswith("__init__.py"):
+        levels += 1
+    return os.sep.join(file.split(os.sep)[:-levels])

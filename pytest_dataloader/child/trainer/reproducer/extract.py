@@ -1,4 +1,8 @@
-"""The part of a script that builds the user's loader. Runs in the trainer."""
+"""Drafts the part of a script that builds the user's loader.
+
+The `Extract` program calls it, in a trainer that does nothing else. That trainer's objects are its
+own copies, so they may be taken apart. Only text goes back to the controller.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +12,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_dataloader.child.trainer.reproducer import reduction
-from pytest_dataloader.child.trainer.reproducer.definitions import Definitions, Unwritable
+from pytest_dataloader.child.trainer.reproducer.definitions import Definitions
 from pytest_dataloader.child.trainer.reproducer.literals import Literals
+from pytest_dataloader.child.trainer.reproducer.syntax import Unwritable
 from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft, Style
 from pytest_dataloader.protocol.job import Job
 
+#: Options of these types are written out. Others are read from the loader that the call built.
 _LITERAL = (bool, int, list, type(None))
 
 
@@ -48,11 +54,12 @@ class Extractor:
             return f"reading the objects raised {type(error).__name__}: {error}"
 
     def _draft(self, style: Style, outer: Any, inner: Any) -> Draft:
-        top = Definitions(style.copy)
-        literals = Literals(top, constructors=style.constructors, new_folders=style.new_folders)
-        path, maker = next(iter(sources.inner_loaders(outer)), "loader"), "DataLoader"
+        definitions = Definitions(style.copy)
+        literals = Literals(definitions, style)
+        inner_path = next(iter(sources.inner_loaders(outer)), "loader")
+        maker = "DataLoader"
         if style.calls:
-            options = self._by_call(literals, inner, path)
+            options = self._by_call(literals, inner, inner_path)
         else:
             if "class" not in self.case.without:
                 if outer is not inner:
@@ -60,28 +67,34 @@ class Extractor:
                 maker = literals.write(type(inner))
             literals.assign("dataset", inner.dataset)
             options = self._options(literals, inner)
-        callbacks = {
-            name: literals.write(callback)
-            for name in ("before_epoch", "step")
-            if (callback := getattr(self.job, name)) and name not in self.case.without
-        }
+        callbacks = self._callbacks(literals)
         return Draft(
-            style,
-            frozenset(top.imports),
-            top.text(),
-            frozenset(top.names),
-            tuple(literals.statements),
-            maker,
-            options,
-            path,
-            callbacks,
-            top.copied,
-            tuple(literals.paths),
-            tuple(sorted(top.folders)),
+            style=style,
+            imports=frozenset(definitions.imports),
+            definitions=definitions.text(),
+            names=frozenset(definitions.names),
+            statements=tuple(literals.statements),
+            maker=maker,
+            options=options,
+            inner=inner_path,
+            callbacks=callbacks,
+            copied=definitions.copied,
+            paths=tuple(literals.paths),
+            folders=tuple(sorted(definitions.folders)),
         )
 
-    def _by_call(self, literals: Literals, inner: Any, path: str) -> dict[str, str] | None:
-        made, lines = self._call(literals) + self.steps, literals.statements
+    def _callbacks(self, literals: Literals) -> dict[str, str]:
+        written = {}
+        for name in ("before_epoch", "step"):
+            callback = getattr(self.job, name)
+            if callback and name not in self.case.without:
+                written[name] = literals.write(callback)
+        return written
+
+    def _by_call(self, literals: Literals, inner: Any, inner_path: str) -> dict[str, str] | None:
+        """Writes a call of the source. Returns None if the script uses the call's own loader."""
+        made = self._call(literals) + self.steps
+        lines = literals.statements
         if inner is not None and not sources.built_loader(inner):
             lines.append(f"dataset = {made}")
             return self._options(literals, inner)
@@ -92,22 +105,22 @@ class Extractor:
             name: repr(value) if type(value) in _LITERAL else f"full.{name}"
             for name, value in reduction.options_of(self.case, inner).items()
         }
-        full = made + path.removeprefix("loader")
-        needed = any(value.startswith("full.") for value in options.values())
-        lines += (
-            [f"full = {full}", "dataset = full.dataset"]
-            if needed
-            else [f"dataset = {full}.dataset"]
-        )
+        full = made + inner_path.removeprefix("loader")
+        if any(value.startswith("full.") for value in options.values()):
+            lines += [f"full = {full}", "dataset = full.dataset"]
+        else:
+            lines.append(f"dataset = {full}.dataset")
         return options
 
     def _options(self, literals: Literals, inner: Any) -> dict[str, str]:
-        return {
-            name: repr(value)
-            if name.endswith("sampler") and type(value) is list
-            else literals.write(value, name)
-            for name, value in reduction.options_of(self.case, inner).items()
-        }
+        written = {}
+        for name, value in reduction.options_of(self.case, inner).items():
+            if name.endswith("sampler") and type(value) is list:
+                # The indices are what shows the fault, so no limit on length applies.
+                written[name] = repr(value)
+            else:
+                written[name] = literals.write(value, name)
+        return written
 
     def _call(self, literals: Literals) -> str:
         source = self.job.source
@@ -117,5 +130,7 @@ class Extractor:
         if isinstance(source, types.FunctionType) and source.__name__ == "<lambda>":
             node = ast.parse(written, mode="eval").body
             assert isinstance(node, ast.Lambda)
-            return f"({written})()" if node.args.args else ast.unparse(node.body)
+            if node.args.args:
+                return f"({written})()"
+            return ast.unparse(node.body)
         return f"{written}()"

@@ -1,4 +1,9 @@
-"""Takes parts away from the trainer's own copy of the user's loader, as a `Case` says."""
+"""Takes parts away from the trainer's own copy of the user's loader, as a `Case` says.
+
+The trainer's programs call it. `parts_of` tells the controller what it could take away, and `apply`
+carries out one trial of its search. That changes the dataset in place, so it must never run in the
+test's own process.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +17,10 @@ from pytest_dataloader.objects.graph import attributes, is_a, is_array, is_tenso
 from pytest_dataloader.protocol.case import Case, Parts
 
 #: What may be taken away besides attributes. `class` is a loader's subclass or wrapper.
-PARTS = ("class", "collate_fn", "worker_init_fn", "before_epoch", "step", "sampler", "drop_last")
+_PARTS = ("class", "collate_fn", "worker_init_fn", "before_epoch", "step", "sampler", "drop_last")
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__")
+#: The controller may spend a run on each attribute, so it is offered no more than this.
+_MOST_DELETABLE = 200
 
 
 def apply(case: Case, outer: Any, inner: Any) -> tuple[Any, Any]:
@@ -29,58 +36,76 @@ def apply(case: Case, outer: Any, inner: Any) -> tuple[Any, Any]:
         plain = data.DataLoader(inner.dataset, **options_of(case, inner))
         return plain, plain
     if case.order is not None:
-        torch_internals.set_options(
-            inner, **{"batch_sampler" if batched else "sampler": case.order}
-        )
+        option = "batch_sampler" if batched else "sampler"
+        torch_internals.set_options(inner, **{option: case.order})
     return outer, inner
 
 
 def options_of(case: Case, loader: Any) -> dict[str, Any]:
     """The arguments of a plain `DataLoader` that loads as the case does."""
-    batches, sampler = loader.batch_sampler, loader.sampler
-    options: dict[str, Any] = {}
-    if case.order is not None and batches is not None:
-        options["batch_sampler"] = list(case.order)
-    elif case.order is not None:
-        options |= {"batch_size": None, "sampler": list(case.order)}
-    elif batches is not None and loader.batch_size is None:
-        options["batch_sampler"] = batches
-    else:
-        options["batch_size"] = loader.batch_size
-        if loader.drop_last and "drop_last" not in case.without:
-            options["drop_last"] = True
-        in_order = type(sampler) is data.SequentialSampler or is_a(
-            loader.dataset, data.IterableDataset
-        )
-        if not in_order and "sampler" not in case.without:
-            shuffles = type(sampler) is data.RandomSampler and not sampler.replacement
-            options |= {"shuffle": True} if shuffles else {"sampler": sampler}
+    options = _sampling_options(case, loader)
+    defaults = (None, data.default_collate, data.default_convert)
     for name in ("collate_fn", "worker_init_fn"):
-        usual = (None, data.default_collate, data.default_convert)
-        if name not in case.without and getattr(loader, name) not in usual:
+        if name not in case.without and getattr(loader, name) not in defaults:
             options[name] = getattr(loader, name)
     return options
 
 
+def _sampling_options(case: Case, loader: Any) -> dict[str, Any]:
+    batched = loader.batch_sampler is not None
+    if case.order is not None:
+        if batched:
+            return {"batch_sampler": list(case.order)}
+        return {"batch_size": None, "sampler": list(case.order)}
+    # torch clears `batch_size` when it is given a batch sampler.
+    if batched and loader.batch_size is None:
+        return {"batch_sampler": loader.batch_sampler}
+    options = {"batch_size": loader.batch_size}
+    if loader.drop_last and "drop_last" not in case.without:
+        options["drop_last"] = True
+    sampler = loader.sampler
+    in_order = type(sampler) is data.SequentialSampler or is_a(loader.dataset, data.IterableDataset)
+    if in_order or "sampler" in case.without:
+        return options
+    if type(sampler) is data.RandomSampler and not sampler.replacement:
+        options["shuffle"] = True
+    else:
+        options["sampler"] = sampler
+    return options
+
+
 def _attributes(dataset: Any) -> Iterator[tuple[str, Any, str]]:
-    """Of the dataset, and of the datasets inside it."""
+    """The path, holder and name of each attribute of the dataset and the datasets inside it."""
     for path, holder in walk({"dataset": dataset}):
         if (holder is dataset or is_a(holder, data.Dataset)) and hasattr(holder, "__dict__"):
             yield from ((f"{path}.{name}", holder, name) for name in vars(holder))
 
 
 def parts_of(inner: Any) -> Parts:
-    present = options_of(Case("fork", 0, 0, False, 1, None), inner)
-    parts = [name.replace("shuffle", "sampler") for name in present]
-    deletable, long = [], {}
+    whole = Case(start="fork", workers=0, prefetch=0, persistent=False, epochs=1, batches=None)
+    present = [name.replace("shuffle", "sampler") for name in options_of(whole, inner)]
+    deletable, lengths = [], {}
     for path, holder, name in _attributes(inner.dataset):
         # What reading a sample names stays, so that the script works once the fault is mended.
-        methods: list[Any] = [getattr(type(holder), each, None) for each in _ENTRY_POINTS]
-        if not any(name in m.__code__.co_names for m in methods if hasattr(m, "__code__")):
+        if not _is_named_by_reading(holder, name):
             deletable.append(path)
         value = attributes(holder)[name]
-        if is_a(value, (list, tuple, dict)) or (
-            (is_tensor(value) or is_array(value)) and value.ndim
-        ):
-            long[path] = len(value)
-    return Parts([part for part in PARTS if part in parts], deletable[:200], long)
+        if _has_rows(value):
+            lengths[path] = len(value)
+    options = [part for part in _PARTS if part in present]
+    return Parts(options, deletable[:_MOST_DELETABLE], lengths)
+
+
+def _is_named_by_reading(dataset: Any, name: str) -> bool:
+    for entry_point in _ENTRY_POINTS:
+        method = getattr(type(dataset), entry_point, None)
+        code = getattr(method, "__code__", None)
+        if code and name in code.co_names:
+            return True
+    return False
+
+
+def _has_rows(value: Any) -> bool:
+    if is_tensor(value) or is_array(value):
+        return bool(value.ndim)
+    return is_a(value, (list, tuple, dict))
