@@ -1,4 +1,4 @@
-"""Learns which data files a run reads, for a script's header."""
+"""Learns which data files a run reads, for a script's header. Runs in the controller."""
 
 from __future__ import annotations
 

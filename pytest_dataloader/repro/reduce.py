@@ -1,4 +1,9 @@
-"""Takes away from a failing loader all that the same fault can do without."""
+"""Takes away from a failing loader all that the same fault can do without.
+
+`candidates.py` drives it, in the controller. Each trial is a run in a forked trainer, which applies
+a `Case` to its own copy of the loader. `Reducer.case` only ever moves to a case that has shown the
+same fault, so the search may stop at any moment, as it does when its time is spent.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +18,12 @@ from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.cell import MAIN
 from pytest_dataloader.model.codes import COMPARED, MEMORY
 from pytest_dataloader.model.result import Finding
+from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.case import Case, Parts
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Extract, Program, Replay, Request, Survey
+from pytest_dataloader.repro.script import USUAL_PREFETCH
 from pytest_dataloader.repro.shrink import minimal
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import Examined, examine
@@ -24,9 +31,19 @@ from pytest_dataloader.runner.extra_runs import for_current_loader
 from pytest_dataloader.runner.launchers.kinds import FORK
 from pytest_dataloader.runner.supervisor import supervise
 
-#: Runs that must all fail for a fault to count as steady; and runs that measure a flaky one.
-_STEADY, _FLAKY = 3, 10
+#: A fault counts as steady if this many runs all fail.
+_STEADY_RUNS = 3
+#: This many runs measure how often a flaky one occurs.
+_FLAKY_RUNS = 10
+#: Each trial of a hang waits out the stall. It is cut to this many seconds, or to this many times
+#: the longest wait for a batch that did come.
 _SHORT_STALL = 2.0
+_STALL_FACTOR = 4
+#: This many batches show that a case is sound with no workers.
+_BATCHES_ALONE = 8
+#: Thinning an attribute is worth a trial if it takes away more rows than this.
+_FEW_ROWS = 4
+_CALLBACKS = ("before_epoch", "step")
 #: A silent fault is shown on this many batches.
 _COMPARED_BATCHES = 8
 
@@ -36,55 +53,83 @@ def identity(found: Finding) -> tuple[object, ...]:
     error = found._error
     if not error or found.code.startswith(("unpicklable", "open-files", "shm")):
         return found.code, found._status, sorted(found.culprits)[:1]
+    origin = []
     frames = own_frames(error.frames)
-    # Within torch, a worker and the main process fail at different lines.
-    origin = [
-        (each.function, linecache.getline(each.file, each.line).strip())
-        for each in frames[-1:]
-        if found.code != "collate-error"
-    ]
-    return found.code, error.type, origin, error.message if error.type == "AttributeError" else None
+    # Within torch's collate, a worker and the main process fail at different lines.
+    if frames and found.code != "collate-error":
+        last = frames[-1]
+        origin.append((last.function, linecache.getline(last.file, last.line).strip()))
+    # Deleting an attribute makes another `AttributeError`, perhaps on the same line.
+    message = error.message if error.type == "AttributeError" else None
+    return found.code, error.type, origin, message
+
+
+def _trial_settings(trace: Trace, found: Finding) -> Settings:
+    settings = trace.plan.settings
+    stall = settings.stall
+    if found.code == "hang":
+        stall = min(stall, max(_SHORT_STALL, _STALL_FACTOR * trace.longest_wait))
+    # A trial may name another method, unless the fault rests on the code's own choice of one.
+    overrules = trace.start == trace.plan.cell.start
+    return replace(
+        settings,
+        spawn="warm",
+        stall=stall,
+        shm=None,
+        ignore=(),
+        start_is_given=overrules,
+        confirm=False,
+    )
+
+
+def _whole_case(trace: Trace) -> Case:
+    start, settings = trace.plan.cell.start, trace.plan.settings
+    read_to_the_end = trace.finished and not trace.cut_short
+    return Case(
+        start="fork" if start == "main" else start,
+        workers=trace.loader.workers,
+        prefetch=trace.loader.prefetch or USUAL_PREFETCH,
+        persistent=trace.loader.persistent,
+        epochs=settings.epochs,
+        batches=None if read_to_the_end else settings.batches,
+    )
+
+
+def _regrouped(pairs: list[tuple[int, Request]]) -> tuple[Request, ...]:
+    """Makes requests again from pairs of a batch's number and an index."""
+    batches: dict[int, list[Request]] = {}
+    for batch, index in pairs:
+        batches.setdefault(batch, []).append(index)
+    return tuple(batches.values())
 
 
 class Reducer:
     def __init__(self, examined: Examined, found: Finding, caller: Caller) -> None:
-        trace, self._found, self._caller = examined.trace, found, caller
-        self._trace, info, settings = trace, trace.loader, trace.plan.settings
-        self.job = replace(for_current_loader(examined.job, trace), keep=0)
-        stall = min(settings.stall, max(_SHORT_STALL, 4 * trace.longest_wait))
-        stall = stall if found.code == "hang" else settings.stall
-        self._settings = replace(settings, spawn="warm", stall=stall, shm=None, ignore=())
-        # A trial may name another method, unless the fault rests on the code's own choice of one.
-        overrules = trace.start == trace.plan.cell.start
-        self._settings = replace(self._settings, start_is_given=overrules, confirm=False)
-        self._deadline = time.monotonic() + settings.repro_budget
+        self._trace, self._found, self._caller = examined.trace, found, caller
+        self._settings = _trial_settings(self._trace, found)
+        self._deadline = time.monotonic() + self._settings.repro_budget
+        #: Whether each case that was tried has the fault, by the case's repr.
         self._known: dict[str, bool] = {}
-        self.is_silent = bool(found._claim) or (
-            found.code in COMPARED and not found.without_workers
-        )
-        cell = trace.plan.cell
-        self.original = self.case = Case(
-            "fork" if cell.start == "main" else cell.start,
-            info.workers,
-            info.prefetch or 2,
-            info.persistent,
-            settings.epochs,
-            None if trace.finished and not trace.cut_short else settings.batches,
-        )
+        self.job = replace(for_current_loader(examined.job, self._trace), keep=0)
+        needs_comparison = found.code in COMPARED and not found.without_workers
+        self.is_silent = bool(found._claim) or needs_comparison
+        self.original = _whole_case(self._trace)
+        #: The simplest case so far.
+        self.case = self.original
         #: Failures and runs, if the fault does not always occur.
         self.flaky: tuple[int, int] | None = None
 
-    def job_for(self, case: Case) -> Job:
-        callbacks: dict[str, Any] = {
-            name: None for name in ("before_epoch", "step") if name in case.without
-        }
-        return replace(self.job, reduced_to=case, **callbacks)
+    def _job_for(self, case: Case) -> Job:
+        left_out: dict[str, Any] = {name: None for name in _CALLBACKS if name in case.without}
+        return replace(self.job, reduced_to=case, **left_out)
+
+    def _settings_for(self, case: Case) -> Settings:
+        return replace(self._settings, epochs=case.epochs, batches=case.batches)
 
     def run(self, case: Case, program: Program | None = None) -> Trace:
-        settings = replace(self._settings, epochs=case.epochs, batches=case.batches)
         backend = self._trace.plan.backend if case.workers else None
-        plan = Plan(case.cell, settings, backend, program or Replay())
-        return supervise(self.job_for(case), plan, FORK, self._quiet())
+        plan = Plan(case.cell, self._settings_for(case), backend, program or Replay())
+        return supervise(self._job_for(case), plan, FORK, self._quiet())
 
     def ask(self, program: Survey | Extract) -> Any:
         """What the program finds in the whole loader. None if that cannot be built again."""
@@ -92,145 +137,152 @@ class Reducer:
         return supervise(self.job, plan, FORK, self._quiet()).answer
 
     def _quiet(self) -> Caller:
-        show = self._caller.progress
-        state = f"reducing, trial {len(self._known)}"
-        return Caller(
-            None,
-            (lambda _: show(state)) if show else None,
-            relay_output=False,
-            sizes_overflows=False,
-        )
+        def show_trial(_: str) -> None:
+            if self._caller.progress:
+                self._caller.progress(f"reducing, trial {len(self._known)}")
+
+        return Caller(None, show_trial, relay_output=False, sizes_overflows=False)
 
     def _occurs(self, case: Case) -> bool:
-        if self.is_silent:
-            settings = replace(self._settings, epochs=case.epochs, batches=case.batches)
-            try:
-                findings = examine(
-                    self.job_for(case), case.cell, settings, self._quiet()
-                ).result.findings
-            except Exception:  # a callback that needs what was taken away
-                return False
-            found = next(iter(findings), None)
-        else:
-            found = judge.cause(self.run(case))
+        found = self._fault_of(case)
         return found is not None and identity(found) == identity(self._found)
+
+    def _fault_of(self, case: Case) -> Finding | None:
+        if not self.is_silent:
+            return judge.cause(self.run(case))
+        job, settings = self._job_for(case), self._settings_for(case)
+        try:
+            examined = examine(job, case.cell, settings, self._quiet())
+        except Exception:
+            # A callback may need what was taken away.
+            return None
+        return next(iter(examined.result.findings), None)
 
     def _is_clean_alone(self, case: Case) -> bool:
         """What was taken away must not break the run with no workers, if that was sound."""
         if self._found.without_workers is not False or self.is_silent:
             return True
-        alone = replace(case, workers=0, batches=min(case.batches or 8, 8))
+        alone = replace(
+            case, workers=0, batches=min(case.batches or _BATCHES_ALONE, _BATCHES_ALONE)
+        )
         trace = self.run(alone)
         return trace.finished and not trace.failures
 
-    def _take(self, case: Case) -> bool:
-        """Moves to this case if it has the same fault."""
-        if (key := repr(case)) not in self._known:
-            if time.monotonic() > self._deadline:
+    def _try(self, **changes: Any) -> bool:
+        """Moves to the case with these changes, if that has the same fault."""
+        case = replace(self.case, **changes)
+        key = repr(case)
+        if key not in self._known:
+            if not self._has_time():
                 return False
-            self._known[key] = case == self.case or (
-                self._occurs(case) and self._is_clean_alone(case)
-            )
+            is_same = case == self.case
+            self._known[key] = is_same or (self._occurs(case) and self._is_clean_alone(case))
         if self._known[key]:
             self.case = case
         return self._known[key]
+
+    def _has_time(self) -> bool:
+        return time.monotonic() < self._deadline
 
     def reduce(self) -> None:
         if not self._trace.loaders:
             return
         # The failing batch alone comes first, so that the repeats below are short.
         if self._found._request is not None and not self.is_silent:
-            self._take(replace(self.case, order=(self._found._request,), batches=None))
-        if self._is_flaky():
+            self._try(order=(self._found._request,), batches=None)
+        self.flaky = self._measure_flakiness()
+        if self.flaky:
+            # A trial that passes would prove nothing.
             self.case = self.original
             return
-        self._cell()
-        self._take(replace(self.case, without=frozenset({"class"})))
+        self._simplify_cell()
+        self._try(without=frozenset({"class"}))
         if self._found.code not in MEMORY and not self._trace.loader.stream:
-            self._indices()
-        self._parts()
-        self._cell()
+            self._drop_indices()
+        if parts := self.ask(Survey()):
+            self._drop_options(parts)
+            self._drop_attributes(parts)
+        # With less left, a simpler cell may do that did not before.
+        self._simplify_cell()
 
-    def _is_flaky(self) -> bool:
-        outcomes = [True]
-        while (
-            len(outcomes) < (_STEADY if all(outcomes) else _FLAKY)
-            and time.monotonic() < self._deadline
-        ):
-            outcomes.append(self._occurs(self.case))
-        if not all(outcomes):
-            self.flaky = sum(outcomes), len(outcomes)
-        return self.flaky is not None
+    def _measure_flakiness(self) -> tuple[int, int] | None:
+        # The cell's own run was the first failure.
+        failures, runs, wanted = 1, 1, _STEADY_RUNS
+        while runs < wanted and self._has_time():
+            runs += 1
+            if self._occurs(self.case):
+                failures += 1
+            else:
+                wanted = _FLAKY_RUNS
+        return None if failures == runs else (failures, runs)
 
-    def _cell(self) -> None:
+    def _simplify_cell(self) -> None:
         if self._found.code == "memory-limit":
             return
         if self._found.without_workers:
-            self._take(replace(self.case, workers=0, start="fork", prefetch=2, persistent=False))
+            self._try(workers=0, start="fork", prefetch=USUAL_PREFETCH, persistent=False)
+        # Under fork, CUDA fails in another way than under the cell's own method.
         if self.case.workers and self._found.code != "cuda-in-worker":
-            self._take(replace(self.case, start="fork"))
+            self._try(start="fork")
         for workers in (1, 2):
-            if workers < self.case.workers and self._take(replace(self.case, workers=workers)):
+            if workers < self.case.workers and self._try(workers=workers):
                 break
-        for change in ({"epochs": 1}, {"persistent": False}, {"prefetch": 2}):
-            self._take(replace(self.case, **change))
+        self._try(epochs=1)
+        self._try(persistent=False)
+        self._try(prefetch=USUAL_PREFETCH)
 
     def _history(self) -> tuple[Request, ...]:
         """The requests of the last epoch, up to the one at fault."""
-        place, request = self._found._place, self._found._request
+        place = self._found._place
         epoch = place.epoch if place else 0
-        made = sorted(
-            (b for b in self._trace.batches if b.place.epoch == epoch), key=lambda b: b.place
-        )
-        requests = [
-            b.request for b in made if b.request is not None and (not place or b.place < place)
-        ]
+        batches = [batch for batch in self._trace.batches if batch.place.epoch == epoch]
+        if place:
+            batches = [batch for batch in batches if batch.place < place]
+        batches.sort(key=lambda batch: batch.place)
+        requests = [batch.request for batch in batches if batch.request is not None]
         if self.is_silent:
             return tuple(requests[:_COMPARED_BATCHES])
-        first = [0] if self._trace.loader.batched else 0
-        return tuple([*requests, *([request] if request is not None else [])] or [first])
+        if self._found._request is not None:
+            requests.append(self._found._request)
+        if not requests:
+            requests.append([0] if self._trace.loader.batched else 0)
+        return tuple(requests)
 
-    def _indices(self) -> None:
+    def _drop_indices(self) -> None:
+        found = self._found
         if self.case.order is None:
-            self._take(replace(self.case, order=self._history(), batches=None))
+            self._try(order=self._history(), batches=None)
         # A race, or the running out of something, shows only by chance on the fewest indices.
-        racy = self._found.culprits and self._found.code == "data-mismatch"
-        if self.case.order is None or racy or self._found.code == "open-files-exhausted":
+        is_race = found.culprits and found.code == "data-mismatch"
+        if self.case.order is None or is_race or found.code == "open-files-exhausted":
             return
-        order = minimal(
-            self.case.order, lambda rest: self._take(replace(self.case, order=tuple(rest)))
-        )
-        if not self._trace.loader.batched or (
-            self.is_silent and self._found.code != "data-mismatch"
-        ):
-            return
+        order = minimal(self.case.order, lambda rest: self._try(order=tuple(rest)))
+        needs_whole_batches = self.is_silent and found.code != "data-mismatch"
+        if self._trace.loader.batched and not needs_whole_batches:
+            self._drop_within_batches(order)
 
-        def regrouped(pairs: list[tuple[int, Request]]) -> tuple[Request, ...]:
-            batches: dict[int, list[Request]] = {}
-            for batch, index in pairs:
-                batches.setdefault(batch, []).append(index)
-            return tuple(batches.values())
-
+    def _drop_within_batches(self, order: list[Request]) -> None:
         pairs = [(batch, index) for batch, request in enumerate(order) for index in request]
-        blamed = [pair for pair in pairs if pair[1] in self._found.indices]
-        if blamed and self._take(replace(self.case, order=regrouped(blamed))):
+        blamed = [(batch, index) for batch, index in pairs if index in self._found.indices]
+        if blamed and self._try(order=_regrouped(blamed)):
             pairs = blamed
-        minimal(pairs, lambda rest: self._take(replace(self.case, order=regrouped(rest))))
+        minimal(pairs, lambda rest: self._try(order=_regrouped(rest)))
 
-    def _parts(self) -> None:
-        survey: Parts | None = self.ask(Survey())
-        if not survey:
-            return
-        parts = [name for name in ("before_epoch", "step") if getattr(self.job, name)]
+    def _drop_options(self, parts: Parts) -> None:
+        names = [name for name in _CALLBACKS if getattr(self.job, name)]
+        # Only a plain `DataLoader` can be built again with fewer options.
         if "class" in self.case.without:
-            replaced = ("sampler", "drop_last") if self.case.order is not None else ()
-            parts += [part for part in survey.options if part not in replaced]
-        for part in parts:
-            self._take(replace(self.case, without=self.case.without | {part}))
-        if not self._take(replace(self.case, deleted=frozenset(survey.deletable))):
-            for path in survey.deletable:
-                self._take(replace(self.case, deleted=self.case.deleted | {path}))
+            names += parts.options
+        for name in names:
+            is_replaced = self.case.order is not None and name in ("sampler", "drop_last")
+            if not is_replaced:
+                self._try(without=self.case.without | {name})
+
+    def _drop_attributes(self, parts: Parts) -> None:
+        if not self._try(deleted=frozenset(parts.deletable)):
+            for path in parts.deletable:
+                self._try(deleted=self.case.deleted | {path})
         indices = self.case.indices(self._trace.loader.batched)
-        for path, length in survey.long.items():
-            if indices and path not in self.case.deleted and length > len(indices) + 4:
-                self._take(replace(self.case, thinned=self.case.thinned | {path}))
+        for path, length in parts.long.items():
+            if indices and path not in self.case.deleted and length > len(indices) + _FEW_ROWS:
+                self._try(thinned=self.case.thinned | {path})

@@ -1,203 +1,191 @@
-"""Puts a script together from a draft and a check."""
+"""Puts a script together from a draft and a proof. `candidates.py` calls it, in the controller.
+
+    the user's definitions      from the draft
+    helpers, peek()             from the proof
+    load(workers)               the draft's statements, then the case's loader and loop
+    main()                      the proof's body, which calls load()
+
+The same inputs must give the same text, since users keep scripts under version control.
+"""
 
 from __future__ import annotations
 
 import re
-import sys
-import textwrap
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft
-from pytest_dataloader.repro.checks import Check
+from pytest_dataloader.repro import layout
+from pytest_dataloader.repro.proofs.proof import Proof
 
-_WIDTH = 100
-#: A hang ends after this long. Spawned workers need time to import torch.
-_TIMEOUTS = {"fork": 10}
-_SLOW_START = 20
+#: torch uses this `prefetch_factor` when none is given.
+USUAL_PREFETCH = 2
+#: A hang ends after this many seconds. Workers that are not forked need time to import torch.
+_FORK_TIMEOUT = 10
+_TIMEOUT = 20
 #: The script's own top-level names, which give way to the user's.
-_OURS = ("load", "main", "peek", "plain", "state", "memory", "everyone")
-GUARD = 'if __name__ == "__main__":\n    main()'
+_OWN_NAMES = ("load", "main", "peek", "plain", "state", "memory", "everyone")
+#: Besides torch, these are seeded if the user's definitions use them.
+_RANDOM_MODULES = {"random": "import random", "np.random": "import numpy as np"}
 
 
-def import_lines(imports: Iterable[str]) -> str:
-    """Merged and sorted: the future, the standard library, and then the rest."""
-    members: dict[str, list[str]] = {}
-    plain = []
-    for line in sorted(imports):
-        if match := re.fullmatch(r"from (\S+) import (.+)", line):
-            members.setdefault(match[1], []).append(match[2])
-        else:
-            plain.append(line)
-    groups: dict[int, list[str]] = {}
-    for line in [*plain, *(f"from {m} import {', '.join(names)}" for m, names in members.items())]:
-        top = line.split()[1].partition(".")[0]
-        rank = 0 if top == "__future__" else 1 if top in sys.stdlib_module_names else 2
-        groups.setdefault(rank, []).append(line)
-    return "\n\n".join("\n".join(groups[rank]) for rank in sorted(groups))
+@dataclass(frozen=True)
+class Script:
+    draft: Draft
+    case: Case
+    proof: Proof
+    seed: int
+    batched: bool
+    #: `main` runs the proof this many times, for a fault that does not always occur.
+    repeats: int
+    #: The source itself raises, so there is no loader to iterate.
+    builds_only: bool
 
+    def text(self, header: list[str]) -> str:
+        blocks = [
+            self.draft.definitions,
+            *map(self._renamed, self._helpers()),
+            self._load_function(),
+            self._renamed(self._main_function()),
+            self._renamed(layout.MAIN_GUARD),
+        ]
+        return layout.module(header, self._imports(), blocks)
 
-def function(signature: str, body: Iterable[str]) -> str:
-    text = re.sub(r"\n{3,}", "\n\n", "\n".join(body)).strip("\n")
-    return f"def {signature}:\n{textwrap.indent(text, '    ')}"
+    def _renamed(self, own_code: str) -> str:
+        """Adds an underscore to each of the script's own functions whose name the user has."""
+        for name in self.draft.names.intersection(_OWN_NAMES):
+            own_code = re.sub(rf"(?<![\w.\"']){name}(?=\(|, )", f"{name}_", own_code)
+        return own_code
 
+    @property
+    def _peeks_at_dataset(self) -> bool:
+        return "dataset" in (self.proof.peek or "")
 
-def main_function(workers: int, start: str, body: Iterable[str]) -> str:
-    flags = [
-        "parser = argparse.ArgumentParser()",
-        f'parser.add_argument("--workers", type=int, default={workers})',
-        f'parser.add_argument("--start", default="{start}")',
-        "args = parser.parse_args()",
-        "multiprocessing.set_start_method(args.start, force=True)",
-    ]
-    return function("main()", [*flags, *body])
+    @property
+    def _needs_watchdog(self) -> bool:
+        """A `DataLoader` takes a timeout only if it has workers."""
+        return self.proof.timeout and not self.case.workers
 
-
-def docstring(paragraphs: Iterable[str]) -> str:
-    """The user's text stays text, whatever quotes and backslashes it has."""
-    text = "\n\n".join(
-        "\n".join(
-            textwrap.fill(line, _WIDTH - 4, break_long_words=False) for line in each.splitlines()
-        )
-        for each in paragraphs
-    )
-    return '"""' + text.replace("\\", "\\\\").replace('"""', r"\"\"\"") + '\n"""'
-
-
-def _call(head: str, arguments: list[str]) -> str:
-    joined = ", ".join(arguments)
-    if len(head) + len(joined) + 6 <= _WIDTH:
-        return f"{head}({joined})"
-    rows = [joined] if len(joined) + 8 <= _WIDTH else [f"{each}," for each in arguments]
-    return "\n".join([f"{head}(", *(f"    {row}" for row in rows), ")"])
-
-
-def _worker_options(case: Case, check: Check) -> dict[str, str]:
-    options = {"num_workers": "workers"}
-    if case.prefetch != 2:
-        options["prefetch_factor"] = f"{case.prefetch} if workers else None"
-    if case.persistent:
-        options["persistent_workers"] = "workers > 0"
-    if check.timeout and case.workers:
-        options["timeout"] = f"{_TIMEOUTS.get(case.start, _SLOW_START)} if workers else 0"
-    return options
-
-
-def _loader(draft: Draft, case: Case, check: Check, batched: bool, imports: set[str]) -> list[str]:
-    options = {}
-    if case.order is not None:
-        order = repr(list(case.order))
-        if check.doubled:
-            order = f"[batch for batch in {order} for _ in range(2)]" + f" * {check.doubled}" * (
-                check.doubled > 1
-            )
-        options["batch_sampler" if batched else "sampler"] = order
-    if check.peek:
-        dataset = "dataset" if draft.options is not None else f"{draft.inner}.dataset"
-        options["collate_fn"] = f"partial(peek, {dataset})" if "dataset" in check.peek else "peek"
-        imports |= {"from functools import partial"} if "dataset" in check.peek else set()
-    options |= _worker_options(case, check)
-    if draft.options is not None:
-        if draft.maker == "DataLoader":
+    def _imports(self) -> set[str]:
+        imports = {"import argparse", "import multiprocessing", "import torch"}
+        imports |= self.draft.imports | self.proof.imports
+        if self._needs_watchdog:
+            imports.add("import faulthandler")
+        if self.builds_only:
+            return imports
+        if self._peeks_at_dataset:
+            imports.add("from functools import partial")
+        if self.draft.options is not None and self.draft.maker == "DataLoader":
             imports.add("from torch.utils.data import DataLoader")
-        arguments = [f"{name}={value}" for name, value in (draft.options | options).items()]
-        return [_call(f"loader = {draft.maker}", ["dataset", *arguments])]
-    options = {"prefetch_factor": "2", "timeout": "0", "persistent_workers": "False"} | options
-    return [
-        _call(f"vars({draft.inner}).update", [f"{name}={value}" for name, value in options.items()])
-    ]
+        if self.case.batches:
+            imports.add("from itertools import islice")
+        return imports
 
+    def _helpers(self) -> list[str]:
+        helpers = list(self.proof.helpers)
+        if self.proof.peek:
+            signature = "peek(dataset, samples)" if self._peeks_at_dataset else "peek(samples)"
+            helpers.append(layout.function(signature, [self.proof.peek]))
+        return helpers
 
-def _loop(draft: Draft, case: Case, check: Check, imports: set[str]) -> list[str]:
-    batches = "loader"
-    if case.batches:
-        imports.add("from itertools import islice")
-        batches = f"islice(loader, {case.batches})"
-    step, before = (draft.callbacks.get(name) for name in ("step", "before_epoch"))
-    if check.keeps:
-        kept = (
-            f"list({batches})"
-            if check.keeps == "batch"
-            else f"[{check.keeps} for batch in {batches}]"
-        )
-        if case.epochs == 1 and not before:
+    def _main_function(self) -> str:
+        lines = list(self.proof.setup)
+        if self._needs_watchdog:
+            lines.append(f"faulthandler.dump_traceback_later({_TIMEOUT}, exit=True)")
+        if self.repeats > 1:
+            remark = "the fault does not occur every time"
+            lines.append(f"for attempt in range({self.repeats}):  # {remark}")
+            lines += layout.indented(self.proof.body)
+        else:
+            lines += self.proof.body
+        return layout.main_function(self.case.workers, self.case.start, lines)
+
+    def _load_function(self) -> str:
+        lines = [*self._seeding(), *self.draft.statements]
+        if not self.builds_only:
+            lines += map(self._renamed, [self._loader(), *self._loop()])
+        return layout.function(self._renamed("load(workers)"), lines)
+
+    def _seeding(self) -> list[str]:
+        lines = [f"torch.manual_seed({self.seed})"]
+        for module, import_line in _RANDOM_MODULES.items():
+            if import_line in self.draft.imports and f"{module}." in self.draft.definitions:
+                # NumPy takes no seed of more than 32 bits.
+                lines.append(f"{module}.seed({self.seed % 2**32})")
+        return lines
+
+    def _loader(self) -> str:
+        draft = self.draft
+        options = self._reading_options() | self._worker_options()
+        if draft.options is not None:
+            arguments = layout.keywords(draft.options | options)
+            return layout.call(f"loader = {draft.maker}", ["dataset", *arguments])
+        # The user's code has built the loader, and torch refuses to set some of its attributes.
+        defaults = {
+            "prefetch_factor": str(USUAL_PREFETCH),
+            "timeout": "0",
+            "persistent_workers": "False",
+        }
+        return layout.call(f"vars({draft.inner}).update", layout.keywords(defaults | options))
+
+    def _reading_options(self) -> dict[str, str]:
+        options = {}
+        if self.case.order is not None:
+            sampler = "batch_sampler" if self.batched else "sampler"
+            options[sampler] = _order(list(self.case.order), self.proof.doubled)
+        if self._peeks_at_dataset:
+            dataset = "dataset" if self.draft.options is not None else f"{self.draft.inner}.dataset"
+            options["collate_fn"] = f"partial(peek, {dataset})"
+        elif self.proof.peek:
+            options["collate_fn"] = "peek"
+        return options
+
+    def _worker_options(self) -> dict[str, str]:
+        """Each must also be valid when the script is run with `--workers 0`."""
+        case = self.case
+        options = {"num_workers": "workers"}
+        if case.prefetch != USUAL_PREFETCH:
+            options["prefetch_factor"] = f"{case.prefetch} if workers else None"
+        if case.persistent:
+            options["persistent_workers"] = "workers > 0"
+        if self.proof.timeout and case.workers:
+            seconds = _FORK_TIMEOUT if case.start == "fork" else _TIMEOUT
+            options["timeout"] = f"{seconds} if workers else 0"
+        return options
+
+    def _loop(self) -> list[str]:
+        batches = f"islice(loader, {self.case.batches})" if self.case.batches else "loader"
+        if self.proof.keeps:
+            return self._keeping_loop(batches)
+        if step := self.draft.callbacks.get("step"):
+            return self._each_epoch([f"for batch in {batches}:", f"    {_callee(step)}(batch)"])
+        return self._each_epoch([f"for _ in {batches}:", "    pass"])
+
+    def _keeping_loop(self, batches: str) -> list[str]:
+        if self.proof.keeps == "batch":
+            kept = f"list({batches})"
+        else:
+            kept = f"[{self.proof.keeps} for batch in {batches}]"
+        if self.case.epochs == 1 and "before_epoch" not in self.draft.callbacks:
             return [f"return [{kept}]"]
-        epoch = [f"epochs.append({kept})"]
-    else:
-        epoch = [
-            f"for {'batch' if step else '_'} in {batches}:",
-            f"    {_called(step)}(batch)" if step else "    pass",
-        ]
-    if before:
-        epoch.insert(0, f"{_called(before)}(loader, epoch)")
-    if case.epochs > 1 or before:
-        epoch = [f"for epoch in range({case.epochs}):", *(f"    {line}" for line in epoch)]
-    return ["epochs = []", *epoch, "return epochs"] if check.keeps else epoch
+        return ["epochs = []", *self._each_epoch([f"epochs.append({kept})"]), "return epochs"]
+
+    def _each_epoch(self, lines: list[str]) -> list[str]:
+        if before_epoch := self.draft.callbacks.get("before_epoch"):
+            lines = [f"{_callee(before_epoch)}(loader, epoch)", *lines]
+        elif self.case.epochs <= 1:
+            return lines
+        return [f"for epoch in range({self.case.epochs}):", *layout.indented(lines)]
 
 
-def _called(expression: str) -> str:
+def _order(requests: list[object], doubled: int) -> str:
+    if not doubled:
+        return repr(requests)
+    order = f"[batch for batch in {requests!r} for _ in range(2)]"
+    if doubled > 1:
+        order += f" * {doubled}"
+    return order
+
+
+def _callee(expression: str) -> str:
     return f"({expression})" if expression.startswith("lambda") else expression
-
-
-def assemble(
-    header: list[str],
-    draft: Draft,
-    case: Case,
-    check: Check,
-    *,
-    seed: int,
-    batched: bool,
-    repeats: int,
-    builds_only: bool,
-) -> str:
-    imports = {
-        "import argparse",
-        "import multiprocessing",
-        "import torch",
-        *draft.imports,
-        *check.imports,
-    }
-    seeding = [f"torch.manual_seed({seed})"]
-    for line, call in (("import random", "random.seed"), ("import numpy as np", "np.random.seed")):
-        if line in draft.imports and call.removesuffix("seed") in draft.definitions:
-            seeding.append(f"{call}({seed % 2**32})")
-    setup, body = list(check.setup), check.body
-    if check.timeout and not case.workers:
-        imports.add("import faulthandler")
-        setup.append(f"faulthandler.dump_traceback_later({_SLOW_START}, exit=True)")
-    if repeats > 1:
-        body = [
-            f"for attempt in range({repeats}):  # the fault does not occur every time",
-            *(f"    {line}" for line in body),
-        ]
-    helpers = list(check.helpers)
-    if check.peek:
-        helpers.append(
-            function(
-                "peek(dataset, samples)" if "dataset" in check.peek else "peek(samples)",
-                [check.peek],
-            )
-        )
-    loading = (
-        []
-        if builds_only
-        else [*_loader(draft, case, check, batched, imports), *_loop(draft, case, check, imports)]
-    )
-
-    def ours(text: str) -> str:
-        for name in draft.names.intersection(_OURS):
-            text = re.sub(rf"(?<![\w.\"']){name}(?=\(|, )", f"{name}_", text)
-        return text
-
-    parts = [
-        draft.definitions,
-        *map(ours, helpers),
-        function(ours("load(workers)"), [*seeding, *draft.statements, *map(ours, loading)]),
-        ours(main_function(case.workers, case.start, [*setup, *body])),
-        ours(GUARD),
-    ]
-    return (
-        f"{docstring(header)}\n\n{import_lines(imports)}\n\n\n"
-        + "\n\n\n".join(filter(None, parts))
-        + "\n"
-    )

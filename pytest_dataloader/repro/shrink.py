@@ -1,4 +1,4 @@
-"""Delta debugging: the fewest items for which a predicate still holds."""
+"""Delta debugging: the fewest items for which a predicate still holds. For `reduce.py`."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_dataloader.repro import privacy, script
+from pytest_dataloader.repro import layout, privacy
 from pytest_dataloader.repro.shrink import minimal
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -36,7 +36,7 @@ def test_the_shrinkers_result_holds_and_is_minimal_for_any_predicate(length, see
 
 @given(st.text(st.sampled_from("\"'\\{}ax")))
 def test_any_message_stays_inside_the_docstring(text):
-    assert eval(script.docstring([text])) == f"{text}\n"
+    assert eval(layout.docstring([text])) == f"{text}\n"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,33 @@
+"""What a script does to show a fault. `script.py` writes it out, in the controller."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Proof:
+    #: The lines of `main`. They may call `load(workers)`, which returns a list for each epoch.
+    body: list[str] = field(default_factory=list)
+    #: Each of these patterns must be found in the output of a run that shows the fault.
+    signs: list[str] = field(default_factory=list)
+    #: `load` keeps this expression of each `batch`. With None it returns nothing.
+    keeps: str | None = None
+    #: The body of a function of `dataset` and `samples` that takes the place of collate_fn.
+    peek: str | None = None
+    helpers: list[str] = field(default_factory=list)
+    imports: set[str] = field(default_factory=set)
+    setup: list[str] = field(default_factory=list)
+    #: The fault may leave the script waiting, so the script must give up by itself.
+    timeout: bool = False
+    #: Reads each batch twice in a row, and the whole order this many times.
+    doubled: int = 0
+
+    def asserting(self, condition: str, message: str, *, after: str | None = None) -> Proof:
+        """Ends the body with an assertion whose failure is the sign of the fault."""
+        body = list(self.body)
+        if after:
+            body.append(after)
+        body.append(f'assert {condition}, "{message}"')
+        return replace(self, body=body, signs=[f"AssertionError: {re.escape(message)}"])
