@@ -1,4 +1,4 @@
-"""A sizing in words, and in each platform's own units."""
+"""A sizing in words, and in each platform's own units. For `measure.py`, in the controller."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from pytest_dataloader.checks.demand import DOCKER_DEFAULT, HEADROOM, NCCL_NOTE
-from pytest_dataloader.model.sizing import Sizing
+from pytest_dataloader.model.sizing import Option, Sizing
 from pytest_dataloader.model.tables import aligned
 from pytest_dataloader.model.units import count, show_size, whole_mib
 
@@ -26,33 +26,21 @@ def snippets(sizing: Sizing) -> dict[str, str]:
         "volumeMounts:\n  - {name: shm, mountPath: /dev/shm}\n"
         f"resources:\n  limits: {{memory: {memory}Mi}}  # add what the model needs"
     )
+    pod = f"{volumes}containers:\n  - name: trainer\n" + textwrap.indent(container, "    ")
+    job = f"{volumes}container:\n" + textwrap.indent(container, "  ")
+    component = "plugins:\n  shm: false  # this plugin takes no size\nrun:\n  kind: job\n"
     return {
         "docker": f"docker run --shm-size={shm}m IMAGE",
         "compose": f"shm_size: {shm}mb",
-        "kubernetes": f"{volumes}containers:\n  - name: trainer\n"
-        + textwrap.indent(container, "    "),
-        "polyaxon": "plugins:\n  shm: false  # this plugin takes no size\nrun:\n  kind: job\n"
-        + textwrap.indent(f"{volumes}container:\n{textwrap.indent(container, '  ')}", "  "),
+        "kubernetes": pod,
+        "polyaxon": component + textwrap.indent(job, "  "),
     }
 
 
 def describe(sizing: Sizing) -> str:
     ranks = f", {sizing.ranks} ranks" if sizing.ranks > 1 else ""
-    confirmed = "a run at this size passed" if sizing.confirmed else "not confirmed by a run"
-    rows = [
-        ["minimum", show_size(sizing.minimum), confirmed],
-        [
-            "recommended",
-            show_size(sizing.recommended),
-            "Docker's default is enough"
-            if sizing.recommended == DOCKER_DEFAULT
-            else f"{HEADROOM:.0%} headroom, and one more batch",
-        ],
-        ["memory limit", show_size(sizing.memory), "loading and /dev/shm, without the model"],
-        ["largest batch", show_size(sizing.largest_batch), f"{sizing.in_flight} in flight"],
-    ]
     lines = [f"/dev/shm for {sizing.cell}{ranks} ({sizing.backend} backend)", ""]
-    lines += [f"  {line}" for line in aligned(rows)]
+    lines += _table(_size_rows(sizing))
     if len(sizing.loaders) > 1:
         lines += ["", *(f"  {loader}" for loader in sizing.loaders)]
     lines += ["", f"  {NCCL_NOTE}"]
@@ -63,19 +51,46 @@ def describe(sizing: Sizing) -> str:
     return "\n".join(lines)
 
 
-def _what_fits(sizing: Sizing) -> Iterator[str]:
+def _table(rows: list[list[str]]) -> list[str]:
+    return [f"  {line}" for line in aligned(rows)]
+
+
+def _size_rows(sizing: Sizing) -> list[list[str]]:
+    confirmed = "a run at this size passed" if sizing.confirmed else "not confirmed by a run"
+    margin = f"{HEADROOM:.0%} headroom, and one more batch"
+    if sizing.recommended == DOCKER_DEFAULT:
+        margin = "Docker's default is enough"
+    return [
+        ["minimum", show_size(sizing.minimum), confirmed],
+        ["recommended", show_size(sizing.recommended), margin],
+        ["memory limit", show_size(sizing.memory), "loading and /dev/shm, without the model"],
+        ["largest batch", show_size(sizing.largest_batch), f"{sizing.in_flight} in flight"],
+    ]
+
+
+def _what_fits(sizing: Sizing) -> list[str]:
     if not (sizing.limit and sizing.options):
-        return
-    share = f", for each of {count(sizing.ranks, 'rank')}" if sizing.ranks > 1 else ""
-    yield from ("", f"In {show_size(sizing.limit // sizing.ranks)}{share}:", "")
+        return []
+    title = f"In {show_size(sizing.limit // sizing.ranks)}"
+    if sizing.ranks > 1:
+        title += f", for each of {count(sizing.ranks, 'rank')}"
     rows = [["workers", "prefetch", "shm peak", "memory", "samples/s", "fits"]]
-    for each in sizing.options:
-        sizes = [show_size(each.shm), show_size(each.memory), f"{each.samples_per_second:,.0f}"]
-        rows.append(
-            [str(each.workers), str(each.prefetch or "-"), *sizes, "yes" if each.fits else "no"]
-        )
-    yield from (f"  {line}" for line in aligned(rows))
-    yield ""
+    rows += map(_option_row, sizing.options)
+    return ["", f"{title}:", "", *_table(rows), "", *_conclusion(sizing)]
+
+
+def _option_row(option: Option) -> list[str]:
+    return [
+        str(option.workers),
+        str(option.prefetch or "-"),
+        show_size(option.shm),
+        show_size(option.memory),
+        f"{option.samples_per_second:,.0f}",
+        "yes" if option.fits else "no",
+    ]
+
+
+def _conclusion(sizing: Sizing) -> Iterator[str]:
     alone = sizing.options[0]
     if best := sizing.best:
         options = f"num_workers={best.workers}, prefetch_factor={best.prefetch}"
