@@ -1,4 +1,8 @@
-"""Turns exceptions, stacks and indices into bounded plain data."""
+"""Turns exceptions and stacks into bounded plain data.
+
+It is called in the process where the error was raised. The exception itself may not survive
+pickling, and its `__str__` may raise, so neither is relied on.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +10,30 @@ import sys
 import traceback
 import types
 from collections.abc import Iterable
+from typing import Any
 
 from pytest_dataloader.model.places import ErrorInfo, Frame
 from pytest_dataloader.objects.graph import qualified
 
 #: torch puts a worker's whole traceback in the message, and that must fit.
-_MESSAGE = 20_000
-_FRAMES = 100
-_CHAIN = 8
+_LONGEST_MESSAGE = 20_000
+#: A runaway recursion has thousands of frames, of which only both ends tell anything.
+_MOST_FRAMES = 100
+#: Causes may form a cycle.
+_MOST_CAUSES = 8
+#: Of an exception group, this many members are kept, down to this depth.
+_MOST_MEMBERS = 3
+_DEEPEST_GROUP = 2
 
 
 def frames_of(stack: Iterable[tuple[types.FrameType, int]]) -> tuple[Frame, ...]:
-    frames = [
-        Frame(
-            frame.f_code.co_filename, line or 0, frame.f_code.co_name, frame.f_code.co_firstlineno
-        )
-        for frame, line in stack
-    ]
-    if len(frames) > _FRAMES:
-        del frames[_FRAMES // 2 : -_FRAMES // 2]
+    frames = []
+    for frame, line in stack:
+        code = frame.f_code
+        frames.append(Frame(code.co_filename, line or 0, code.co_name, code.co_firstlineno))
+    if len(frames) > _MOST_FRAMES:
+        half = _MOST_FRAMES // 2
+        del frames[half:-half]
     return tuple(frames)
 
 
@@ -33,6 +42,20 @@ def current_stack() -> tuple[Frame, ...]:
 
 
 def describe(error: BaseException, depth: int = 0) -> ErrorInfo:
+    cause = _cause_of(error) if depth < _MOST_CAUSES else None
+    members = _members_of(error) if depth < _DEEPEST_GROUP else ()
+    return ErrorInfo(
+        type=type(error).__name__,
+        message=_message_of(error),
+        frames=frames_of(traceback.walk_tb(error.__traceback__)),
+        bases=tuple(qualified(kind) for kind in type(error).__mro__),
+        cause=None if cause is None else describe(cause, depth + 1),
+        explicit=error.__cause__ is not None,
+        members=tuple(describe(member, depth + 1) for member in members),
+    )
+
+
+def _message_of(error: BaseException) -> str:
     try:
         message = str(error)
     except Exception:
@@ -40,17 +63,21 @@ def describe(error: BaseException, depth: int = 0) -> ErrorInfo:
     notes = vars(error).get("__notes__")
     if isinstance(notes, list):
         message = "\n".join([message, *(note for note in notes if isinstance(note, str))])
-    if len(message) > _MESSAGE:
-        message = f"{message[: _MESSAGE // 2]} ... {message[-_MESSAGE // 2 :]}"
-    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
-    members = error.exceptions[:3] if is_group and depth < 2 else ()  # type: ignore[attr-defined]
-    return ErrorInfo(
-        type=type(error).__name__,
-        message=message.encode(errors="backslashreplace").decode(),
-        frames=frames_of(traceback.walk_tb(error.__traceback__)),
-        bases=tuple(qualified(kind) for kind in type(error).__mro__),
-        cause=describe(cause, depth + 1) if cause is not None and depth < _CHAIN else None,
-        explicit=error.__cause__ is not None,
-        members=tuple(describe(member, depth + 1) for member in members),
-    )
+    if len(message) > _LONGEST_MESSAGE:
+        half = _LONGEST_MESSAGE // 2
+        message = f"{message[:half]} ... {message[-half:]}"
+    # A file's name may bring lone surrogates, which could not be printed.
+    return message.encode(errors="backslashreplace").decode()
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    if error.__cause__:
+        return error.__cause__
+    return None if error.__suppress_context__ else error.__context__
+
+
+def _members_of(error: Any) -> Iterable[BaseException]:
+    # The class is known by its name, because on Python 3.10 it comes from a backport.
+    if any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
+        return tuple(error.exceptions[:_MOST_MEMBERS])
+    return ()

@@ -20,6 +20,8 @@ from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.objects.graph import is_a, qualified, walk
 from pytest_dataloader.protocol.samples import GeneratorHome
 
+#: Moving a generator on skips this many draws. A prime is no multiple of a sample's draws.
+_SKIPPED_DRAWS = 10_007
 _MONAI_PIPELINE = "monai.transforms.compose.Compose"
 _MONAI_RANDOM = "monai.transforms.transform.Randomizable"
 _ALBUMENTATIONS = (
@@ -69,6 +71,7 @@ def _bits(generator: Any) -> Any:
 
 def state_of(generator: Any) -> bytes:
     if is_a(generator, random.SystemRandom):
+        # It has no state and never repeats itself, so it must never compare equal.
         return str(time.time_ns()).encode()
     match _kind(generator):
         case "Random":
@@ -101,17 +104,16 @@ def restore(generator: Any, state: bytes) -> None:
 
 def move_on(generator: Any) -> None:
     """Skips enough draws that what follows does not merely lag behind what would have."""
-    draws = 10_007
     match _kind(generator):
         case "Random":
-            random.Random.getrandbits(generator, 32 * draws)
+            random.Random.getrandbits(generator, 32 * _SKIPPED_DRAWS)
         case "torch.Generator":
             device = torch.Generator.device.__get__(generator)
-            torch.rand(draws, generator=generator, device=device)
+            torch.rand(_SKIPPED_DRAWS, generator=generator, device=device)
         case "numpy.Generator":
-            _numpy_random().Generator.random(generator, draws)
+            _numpy_random().Generator.random(generator, _SKIPPED_DRAWS)
         case _:
-            _numpy_random().RandomState.random_sample(generator, draws)
+            _numpy_random().RandomState.random_sample(generator, _SKIPPED_DRAWS)
 
 
 def seed_globals(seed: int) -> None:
@@ -135,12 +137,19 @@ class Homes:
             return {}
         self._told.update(new)
         is_stream = is_a(self._roots.get("dataset"), torch.utils.data.IterableDataset)
+        objects = {}
         # The walk is costly, and says nothing about the global generators of a map-style dataset.
-        needed = is_stream or not new.keys() <= global_ones().keys()
-        objects = dict(walk(self._roots, code=True, stop=is_generator)) if needed else {}
-        streams = [each for each in objects.values() if is_stream and _is_users_stream(each)]
-        stream_class = type(streams[0]).__name__ if streams else None
+        if is_stream or not new.keys() <= global_ones().keys():
+            objects = dict(walk(self._roots, code=True, stop=is_generator))
+        stream_class = _first_stream_class(objects) if is_stream else None
         return {path: _home(path, each, objects, stream_class) for path, each in new.items()}
+
+
+def _first_stream_class(objects: Mapping[str, Any]) -> str | None:
+    for value in objects.values():
+        if _is_users_stream(value):
+            return type(value).__name__
+    return None
 
 
 def _home(

@@ -1,4 +1,9 @@
-"""Walks the user's objects without running their code, naming each by an expression."""
+"""Walks the user's objects without running their code, naming each by an expression.
+
+Any process may call it, also in the middle of the user's loading. Looking must change nothing, so
+objects are read through their base classes, past any property or overridden method. The one
+exception is `safe_repr`, which calls `__repr__`.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +17,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.objects.reprs import BoundedRepr
 
 #: Transforms and sub-datasets sit in short containers. A long one holds data.
-ITEMS = 64
-NODES = 5000
-DEPTH = 14
+_MOST_ITEMS = 64
+#: These bound a walk's time, since a dataset may lead to a whole model or framework.
+_MOST_OBJECTS = 5000
+_DEEPEST = 14
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
+_NOT_WALKED = (*ATOMS, type, types.ModuleType)
+#: An object, after its expression or the last step of that.
 Edge = tuple[str, Any]
 
 
@@ -37,11 +46,14 @@ def is_array(value: Any) -> bool:
 
 
 def safe_repr(value: Any, limit: int = 60) -> str:
+    """At most `limit` characters. A repr that fits is given exactly."""
     try:
-        text = repr(value)
+        text = BoundedRepr(limit).repr(value)
     except Exception:
         text = f"<{type(value).__name__}>"
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    if len(text) <= limit:
+        return text
+    return text[: limit - len("...")] + "..."
 
 
 def type_name(value: Any) -> str:
@@ -67,9 +79,9 @@ def attributes(value: Any) -> dict[str, Any]:
     return {name: item for name, item in found.items() if isinstance(name, str)}
 
 
-def edges(value: Any, items: int | None = ITEMS) -> Iterator[Edge]:
+def edges(value: Any, items: int | None = _MOST_ITEMS) -> Iterator[Edge]:
     """What the value holds, each with the text to append to the value's expression."""
-    if is_a(value, (*ATOMS, type, types.ModuleType)):
+    if is_a(value, _NOT_WALKED):
         return
     if is_a(value, types.MethodType):
         yield ".__self__", value.__self__
@@ -87,6 +99,7 @@ def edges(value: Any, items: int | None = ITEMS) -> Iterator[Edge]:
                 yield f"[{position}]", item
     own = attributes(value)
     if is_a(value, sys.modules["torch"].nn.Module):
+        # torch keeps a module's children apart, but users reach them as attributes or by index.
         for name, child in own.pop("_modules", {}).items():
             yield f"[{name}]" if name.isdigit() else f".{name}", child
     yield from ((f".{name}", item) for name, item in own.items())
@@ -102,24 +115,31 @@ def _used_by_code(path: str, value: Any) -> Iterator[Edge]:
     """Class attributes, closures and globals: state that is the user's but no instance's."""
     functions = [value.__func__ if is_a(value, types.MethodType) else value]
     for kind in type(value).__mro__[:-1]:
+        is_users = _is_users(kind)
         for name, member in vars(kind).items():
             if is_a(member, types.FunctionType):
-                functions += [member] if _is_users(kind) else []
-            elif _is_users(kind) or "Random" in type(member).__name__:
+                if is_users:
+                    functions.append(member)
+            # A library may keep a generator on its class, as MONAI does.
+            elif is_users or "Random" in type(member).__name__:
                 if not name.startswith("_") and name not in attributes(value):
                     yield f"{path}.{name}", member
     for function in functions:
-        if (
-            is_a(function, types.FunctionType)
-            and origin_of(function.__code__.co_filename) == "user"
-        ):
-            code = function.__code__
-            for name in code.co_names:
-                if name in function.__globals__:
-                    yield f"{function.__module__}.{name}", function.__globals__[name]
-            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
-                with contextlib.suppress(ValueError):
-                    yield f"{name} (in {function.__qualname__})", cell.cell_contents
+        if is_a(function, types.FunctionType):
+            yield from _used_by_function(function)
+
+
+def _used_by_function(function: types.FunctionType) -> Iterator[Edge]:
+    code = function.__code__
+    if origin_of(code.co_filename) != "user":
+        return
+    for name in code.co_names:
+        if name in function.__globals__:
+            yield f"{function.__module__}.{name}", function.__globals__[name]
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
+        # The cell is empty if its variable has not been assigned.
+        with contextlib.suppress(ValueError):
+            yield f"{name} (in {function.__qualname__})", cell.cell_contents
 
 
 def walk(
@@ -127,14 +147,16 @@ def walk(
 ) -> Iterator[Edge]:
     """Each object once, nearest first, within bounds. `stop` marks objects not to look inside."""
     queue = collections.deque((path, value, 0) for path, value in roots.items())
+    # The objects are kept alive, so that no id is used twice.
     seen: dict[int, Any] = {}
-    while queue and len(seen) < NODES:
+    while queue and len(seen) < _MOST_OBJECTS:
         path, value, depth = queue.popleft()
-        if id(value) in seen or is_a(value, (*ATOMS, type, types.ModuleType)):
+        if id(value) in seen or is_a(value, _NOT_WALKED):
             continue
         seen[id(value)] = value
         yield path, value
-        if depth < DEPTH and not (stop(value) or is_tensor(value) or is_array(value)):
-            queue.extend((path + step, item, depth + 1) for step, item in edges(value))
-            if code and type(value) not in (dict, list, tuple):
-                queue.extend((name, item, depth + 1) for name, item in _used_by_code(path, value))
+        if depth >= _DEEPEST or stop(value) or is_tensor(value) or is_array(value):
+            continue
+        queue.extend((path + step, item, depth + 1) for step, item in edges(value))
+        if code and type(value) not in (dict, list, tuple):
+            queue.extend((name, item, depth + 1) for name, item in _used_by_code(path, value))

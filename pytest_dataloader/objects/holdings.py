@@ -1,4 +1,8 @@
-"""Estimates which of a dataset's attributes take its memory."""
+"""Estimates which of a dataset's attributes take its memory.
+
+It runs beside the dataset, in the trainer or a worker. Reading a Python object writes its reference
+count, which copies its page in a forked worker, so only a few items of each container are read.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import itertools
 import random
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_dataloader.objects.graph import (
     ATOMS,
@@ -23,7 +27,19 @@ from pytest_dataloader.protocol.usage import Holding
 
 #: A container's size is worked out from this many of its items.
 _SAMPLED = 16
+#: Lists and tuples hold most datasets' rows, and can be sampled anywhere, so more are read.
+_SAMPLED_ROWS = 4 * _SAMPLED
+#: The contents of what lies deeper are not counted, since each level multiplies the work.
+_DEEPEST = 3
 _CONTAINERS = (list, tuple, dict, set, collections.deque)
+
+
+class _Sample(NamedTuple):
+    """Some of what a value holds, out of `length` in all."""
+
+    items: list[Any]
+    length: int
+    own_bytes: int
 
 
 def _measure(value: Any, depth: int = 0) -> tuple[float, float]:
@@ -31,28 +47,37 @@ def _measure(value: Any, depth: int = 0) -> tuple[float, float]:
     if is_tensor(value):
         return value.numel() * value.element_size(), 1
     if is_array(value) and not value.dtype.hasobject:
-        return 0 if type(value).__name__ == "memmap" else value.nbytes, 1
+        is_on_disk = type(value).__name__ == "memmap"
+        return (0 if is_on_disk else value.nbytes), 1
     if is_a(value, ATOMS):
         return sys.getsizeof(value), 1
+    sample = _sample_of(value, depth)
+    if not sample.items or depth > _DEEPEST:
+        return sample.own_bytes, 1
+    measured = [_measure(item, depth + 1) for item in sample.items]
+    scale = sample.length / len(sample.items)
+    item_bytes = scale * sum(size for size, _ in measured)
+    item_objects = scale * sum(objects for _, objects in measured)
+    return sample.own_bytes + item_bytes, 1 + item_objects
+
+
+def _sample_of(value: Any, depth: int) -> _Sample:
     if is_array(value):
-        items, length, own = list(value.flat[:_SAMPLED]), value.size, value.nbytes
-    elif is_a(value, (list, tuple)):
+        return _Sample(list(value.flat[:_SAMPLED]), value.size, value.nbytes)
+    if is_a(value, (list, tuple)):
         base: Any = list if is_a(value, list) else tuple
-        length, own = base.__len__(value), base.__sizeof__(value)
+        length = base.__len__(value)
         # A fixed stride could fall on the entries of one worker alone.
-        positions = random.Random(0).sample(range(length), min(length, 4 * _SAMPLED))
+        positions = random.Random(0).sample(range(length), min(length, _SAMPLED_ROWS))
         items = [base.__getitem__(value, position) for position in positions]
-    elif is_a(value, _CONTAINERS):
-        length, own = len(value), sys.getsizeof(value)
-        items = list(itertools.islice(value.items() if is_a(value, dict) else value, _SAMPLED))
-    else:
-        items = [] if callable(value) or depth == 0 else list(attributes(value).values())[:_SAMPLED]
-        length, own = len(items), object.__sizeof__(value)
-    if not items or depth > 3:
-        return own, 1
-    sizes = [_measure(item, depth + 1) for item in items]
-    scale = length / len(items)
-    return own + scale * sum(size for size, _ in sizes), 1 + scale * sum(n for _, n in sizes)
+        return _Sample(items, length, base.__sizeof__(value))
+    if is_a(value, _CONTAINERS):
+        entries = value.items() if is_a(value, dict) else value
+        return _Sample(list(itertools.islice(entries, _SAMPLED)), len(value), sys.getsizeof(value))
+    items = []
+    if depth and not callable(value):
+        items = list(attributes(value).values())[:_SAMPLED]
+    return _Sample(items, len(items), object.__sizeof__(value))
 
 
 def _holds_data(value: Any) -> bool:

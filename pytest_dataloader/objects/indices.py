@@ -1,4 +1,8 @@
-"""Turns a sampler's indices into plain data."""
+"""Turns a sampler's indices into plain data.
+
+The taps call it, in the trainer and in workers. The result goes to the controller, which may send
+it back for a replay, so it must hold none of the user's classes.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,9 @@ from typing import Any
 
 from pytest_dataloader.objects.graph import is_a, is_array, is_tensor, safe_repr
 
+#: No real index is nested deeper. This also stops at a list that holds itself.
+_DEEPEST = 4
+
 
 def plain(index: Any, depth: int = 0) -> Any:
     """The index in builtin types. Raises TypeError if it has no such form."""
@@ -14,9 +21,11 @@ def plain(index: Any, depth: int = 0) -> Any:
         return index
     if is_tensor(index) or is_array(index):
         return index.tolist()
-    if type(index) in (list, tuple) and depth < 4:
+    if type(index) in (list, tuple) and depth < _DEEPEST:
         return type(index)(plain(item, depth + 1) for item in index)
-    return str(index) if is_a(index, str) else operator.index(index)
+    if is_a(index, str):
+        return str(index)
+    return operator.index(index)
 
 
 def plain_request(request: Any, batched: bool) -> tuple[Any, tuple[Any, ...]]:
@@ -25,8 +34,8 @@ def plain_request(request: Any, batched: bool) -> tuple[Any, tuple[Any, ...]]:
         copy = plain(request)
         return copy, tuple(copy) if batched else (copy,)
     except TypeError:
-        many = batched and is_a(request, (list, tuple, range))
-        items = list(request) if many else [request]
+        is_batch = batched and is_a(request, (list, tuple, range))
+        items = list(request) if is_batch else [request]
         if all(type(item) is int for item in items):
             return items, tuple(items)
         return None, tuple(safe_repr(item) for item in items)

@@ -1,7 +1,8 @@
 """Finds every object that keeps a dataset or a batch from being pickled.
 
 Each object is pickled alone, with the objects that it holds left out. So the search follows
-`__getstate__` and `__reduce__` as pickle does, takes linear time and is safe from cycles.
+`__getstate__` and `__reduce__` as pickle does, takes linear time and is safe from cycles. It runs
+in the trainer or a worker, once the real pickling has failed there.
 """
 
 from __future__ import annotations
@@ -29,9 +30,10 @@ from pytest_dataloader.objects.graph import (
 )
 from pytest_dataloader.protocol.faults import Culprit
 
-_OBJECTS = 500_000
-_CULPRITS = 20
-_PATH = 300
+#: These bound the search's time, and the length of its report.
+_MOST_OBJECTS = 500_000
+_MOST_CULPRITS = 20
+_LONGEST_PATH = 300
 _LOCK_HOLDERS = ("multiprocessing.synchronize", "multiprocessing.queues")
 _FORK_LOCK = "SemLock created in a fork context"
 
@@ -42,6 +44,8 @@ class _Sink:
 
 
 class _OneLevel(ForkingPickler):
+    """Pickles one object, and only lists the objects that it holds."""
+
     def __init__(self) -> None:
         super().__init__(_Sink())
         self.held: list[Any] = []
@@ -68,22 +72,33 @@ def _try_alone(value: Any, met: Exception | None) -> tuple[list[Any], Exception 
         elif not (is_array(value) and not value.dtype.hasobject):
             pickler.dump(value)
     except Exception as error:
-        # These may be pickled only while a process is being started, as they will be.
-        allowed_at_start = type(value).__module__.startswith("multiprocessing.") and any(
-            words in str(error) for words in ("through inheritance", "security reasons")
-        )
-        if not allowed_at_start:
+        if not _is_pickled_only_at_start(value, error):
             return [], error
-        if _FORK_LOCK in str(met) and attributes(value).get("_is_fork_ctx"):
-            return [], met
-        parts = attributes(value).values() if _FORK_LOCK in str(met) else ()
-        return [part for part in parts if type(part).__module__ in _LOCK_HOLDERS], None
+        return _search_for_fork_lock(value, met)
     return pickler.held, None
 
 
+def _is_pickled_only_at_start(value: Any, error: Exception) -> bool:
+    """multiprocessing's objects may be pickled while a process is started, as they will be."""
+    if not type(value).__module__.startswith("multiprocessing."):
+        return False
+    return "through inheritance" in str(error) or "security reasons" in str(error)
+
+
+def _search_for_fork_lock(value: Any, met: Exception | None) -> tuple[list[Any], Exception | None]:
+    """Even at a start, a lock that was made for fork cannot go to a spawned process."""
+    if _FORK_LOCK not in str(met):
+        return [], None
+    state = attributes(value)
+    if state.get("_is_fork_ctx"):
+        return [], met
+    return [part for part in state.values() if type(part).__module__ in _LOCK_HOLDERS], None
+
+
 def _culprit(path: str, value: Any, error: Exception) -> Culprit:
-    if len(path) > _PATH:
-        path = f"{path[: _PATH // 2]}...{path[-_PATH // 2 :]}"
+    if len(path) > _LONGEST_PATH:
+        half = _LONGEST_PATH // 2
+        path = f"{path[:half]}...{path[-half:]}"
     message = str(describe(error))
     if is_a(value, types.FunctionType):
         code = value.__code__
@@ -101,7 +116,7 @@ def find_culprits(roots: Mapping[str, Any], met: Exception | None = None) -> tup
     queue = collections.deque((path, value, None) for path, value in roots.items())
     seen: dict[int, Any] = {}
     found: list[Culprit] = []
-    while queue and len(seen) < _OBJECTS and len(found) < _CULPRITS:
+    while queue and len(seen) < _MOST_OBJECTS and len(found) < _MOST_CULPRITS:
         path, value, names = queue.popleft()
         if id(value) in seen:
             continue
@@ -111,19 +126,29 @@ def find_culprits(roots: Mapping[str, Any], met: Exception | None = None) -> tup
             found.append(_culprit(path, value, error))
         if not held:
             continue
-        if names is None:
-            names = {id(item): step for step, item in reversed(list(edges(value, None)))}
-        elif is_a(value, dict):
-            keys = {id(item): key for key, item in value.items()}
-            steps = {n: f".{k}" if is_a(k, str) else f"[{safe_repr(k)}]" for n, k in keys.items()}
-            names = steps | names
-        if len(path) > 2 * _PATH:
-            path = f"{path[:_PATH]}{path[-_PATH:]}"
+        names = _names_within(value, names)
+        if len(path) > 2 * _LONGEST_PATH:
+            # Only the ends are shown, and a long chain of objects must not take quadratic time.
+            path = path[:_LONGEST_PATH] + path[-_LONGEST_PATH:]
         for item in held:
             step = names.get(id(item))
             is_state = step is None and type(item) in (tuple, dict, list)
             queue.append((path + (step or ""), item, names if is_state else None))
     return tuple(found)
+
+
+def _names_within(value: Any, from_owner: dict[int, str] | None) -> dict[int, str]:
+    """The step to each object that the value holds, by the object's id."""
+    if from_owner is None:
+        # They are reversed so that an object with several names gets the first.
+        return {id(item): step for step, item in reversed(list(edges(value, None)))}
+    if not is_a(value, dict):
+        return from_owner
+    # This dict is its owner's state, so a key that is text is the name of an attribute.
+    steps = {}
+    for key, item in value.items():
+        steps[id(item)] = f".{key}" if is_a(key, str) else f"[{safe_repr(key)}]"
+    return steps | from_owner
 
 
 def dumps(value: Any) -> bytes:

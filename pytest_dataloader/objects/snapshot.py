@@ -1,5 +1,6 @@
 """A dataset's attributes at one moment, to learn what `before_epoch` changes.
 
+The trainer takes one before the callback and one after, and may undo the change as an experiment.
 A value may be of the user's own subclass, so only the base classes' methods are called.
 """
 
@@ -30,9 +31,13 @@ from pytest_dataloader.objects.graph import (
 )
 from pytest_dataloader.protocol.samples import Shareable
 
-_ATTRIBUTES = 500
-#: A container is judged by this many of its items.
+#: A snapshot is taken for every epoch, so its size is bounded.
+_MOST_ATTRIBUTES = 500
+#: A container is judged by this many of its items, and one inside it by fewer.
 _ITEMS = 256
+_ITEMS_BY_DEPTH = (_ITEMS, 16)
+_SHOWN_LENGTH = 40
+_INT64_LIMIT = 2**63
 #: A longer list is too slow to build again from shared memory for every sample.
 _SHORT_LIST = 64
 #: OrderedDict comes first, because dict's methods would corrupt its order.
@@ -44,6 +49,7 @@ _NUMBERS = {
     "numpy.int64": "int",
     "numpy.float64": "float",
 }
+#: An array of one of these types can be a view of a tensor.
 _TORCH_DTYPES = {
     "bool",
     "uint8",
@@ -78,7 +84,7 @@ class Entry(NamedTuple):
     @property
     def shown(self) -> str:
         plain = type(self.value) in ATOMS or qualified(type(self.value)) in _NUMBERS
-        return safe_repr(self.value, 40) if plain else type(self.value).__name__
+        return safe_repr(self.value, _SHOWN_LENGTH) if plain else type(self.value).__name__
 
 
 def _base(value: Any) -> Any:
@@ -95,9 +101,10 @@ def _digest(value: Any, depth: int = 0) -> int:
         return zlib.crc32(generators.state_of(value))
     if is_a(value, ATOMS) or is_tensor(value) or is_array(value):
         return fingerprint(value).digest
-    if (base := _base(value)) and depth < 2:
-        items = itertools.islice(_items(value), _ITEMS >> 4 * depth)
+    if (base := _base(value)) and depth < len(_ITEMS_BY_DEPTH):
+        items = itertools.islice(_items(value), _ITEMS_BY_DEPTH[depth])
         return hash((base.__len__(value), *(_digest(item, depth + 1) for item in items)))
+    # Another object's own attributes are entries of the snapshot, so only its kind counts here.
     named = value if is_a(value, (types.FunctionType, type)) else type(value)
     return zlib.crc32(named.__qualname__.encode())
 
@@ -105,7 +112,9 @@ def _digest(value: Any, depth: int = 0) -> int:
 def _number_kind(value: Any) -> str:
     """Empty for what is not a number that a tensor can hold."""
     kind = _NUMBERS.get(qualified(type(value)), "")
-    return "" if kind == "int" and not -(2**63) <= value < 2**63 else kind
+    if kind == "int" and not -_INT64_LIMIT <= value < _INT64_LIMIT:
+        return ""
+    return kind
 
 
 def _layout(value: Any) -> Layout | None:
@@ -134,7 +143,7 @@ def take(roots: Mapping[str, Any], *, copies: bool = False) -> dict[str, Entry]:
         for name, value in attributes(holder).items():
             # A change to shared memory does reach the workers.
             is_shared = is_tensor(value) and torch.Tensor.is_shared(value)
-            if len(entries) < _ATTRIBUTES and not is_shared:
+            if len(entries) < _MOST_ATTRIBUTES and not is_shared:
                 saved = _save(value) if copies else None
                 entry = Entry(holder, name, value, _digest(value), _layout(value), saved)
                 entries[f"{path}.{name}"] = entry
