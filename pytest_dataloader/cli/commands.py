@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.report import data, terminal
 from pytest_dataloader.report.progress import status_line
+from pytest_dataloader.report.repeats import Repeats
 
 _STDERR = 2
 
@@ -40,14 +40,16 @@ def _users_output_to_stderr() -> Iterator[None]:
 def check(args: Namespace) -> int:
     from pytest_dataloader.cli.target import job_for
 
-    settings = _checked(args)
+    _check_outputs(args)
+    settings = settings_of(args)
     with _users_output_to_stderr():
         runs = _run_cells(job_for(args.target), args.target, settings, args.repro)
     return _report(runs, args)
 
 
 def script(args: Namespace) -> int:
-    settings = _checked(args)
+    _check_outputs(args)
+    settings = settings_of(args)
     with _users_output_to_stderr():
         runs = _run_cells(_script_job(args.path, args.args), args.path, settings, args.repro)
     return _report(runs, args)
@@ -57,11 +59,10 @@ def _script_job(path: str, arguments: list[str]) -> Job:
     return Job(Script(os.path.abspath(path), tuple(arguments)))
 
 
-def _checked(args: Namespace) -> Settings:
+def _check_outputs(args: Namespace) -> None:
     for option, path in (("--html", args.html), ("--repro", args.repro)):
         if path:
             data.check_writable(path.absolute(), option, folder=option == "--repro")
-    return settings_of(args)
 
 
 def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> list[data.Json]:
@@ -75,14 +76,13 @@ def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> l
             print(f"skipped {cell.id}: {why}", file=sys.stderr)
             continue
         with status_line(_STDERR, cell.id) as progress:
-            examined = examine(
-                job, cell, settings, Caller(progress=progress, usual_trainer="fresh")
-            )
+            caller = Caller(progress=progress, usual_trainer="fresh")
+            examined = examine(job, cell, settings, caller)
             if repro:
                 caller = Caller(progress=progress, relay_output=False)
                 reproduce(examined, name, repro.absolute(), Path.cwd(), caller)
         examined.result.nodeid = f"{name}[{cell.id}]"
-        runs.append(data.run_of(examined.result, name))
+        runs.append(data.run_of(examined.result, name, settings.ranks))
     return runs
 
 
@@ -91,15 +91,21 @@ def _report(runs: list[data.Json], args: Namespace) -> int:
     if args.json:
         print(data.dumps(document), end="")
     else:
-        for run in runs:
-            for found in run["findings"]:
-                print(found["text"], end="\n\n")
-        print(*terminal.table(runs, shutil.get_terminal_size().columns), sep="\n")
+        _print_text(runs)
     if args.html:
         from pytest_dataloader.report import html
 
         data.write(args.html, html.page(document))
     return any(map(data.has_failed, runs))
+
+
+def _print_text(runs: list[data.Json]) -> None:
+    repeats = Repeats()
+    for run in runs:
+        if run["findings"]:
+            print(repeats.text_of(run, f"the {run['cell']['id']} cell"), end="\n\n")
+    # A command has no -v, so nothing is folded.
+    print("\n".join(terminal.table(runs, verbose=True)).rstrip())
 
 
 def size(args: Namespace) -> int:
@@ -114,7 +120,7 @@ def size(args: Namespace) -> int:
         with _users_output_to_stderr(), status_line(_STDERR, "sizing") as progress:
             sizing = size_all(job, settings, Caller(progress=progress, usual_trainer="fresh"))
     except LoaderFailure as failure:
-        document = data.document([data.run_of(failure.result, args.target)])
+        document = data.document([data.run_of(failure.result, args.target, settings.ranks)])
         print(data.dumps(document) if args.json else failure)
         return 1
     print(data.dumps(asdict(sizing)) if args.json else sizing.text)

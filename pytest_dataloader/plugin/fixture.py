@@ -123,7 +123,7 @@ class LoaderFixture:
             ):
                 file = os.path.relpath(self._item.path, self._item.config.invocation_params.dir)
                 nodeid = shlex.quote(f"{file}::{self._named('main').partition('::')[2]}")
-                found.text += f"\nDebug it in this process: pytest {nodeid} --pdb"
+                found.text += f"\n\nDebug it in this process: pytest {nodeid} --pdb"
         run = self._item_runner.record(result, self._named(""))
         for expectation in self._expecting:
             expectation._seen.append((result, run))

@@ -60,6 +60,7 @@ class ItemRunner:
         return self._config.stash[_KNOWN][1].setdefault(self._calls, {})
 
     def record(self, result: Result, test: str) -> data.Json:
-        run = data.run_of(result, test) | {"overrides": options.overrides(self.item)}
+        run = data.run_of(result, test, self.settings.ranks)
+        run["overrides"] = options.overrides(self.item)
         self._config.stash[RUNS].append(run)
         return run

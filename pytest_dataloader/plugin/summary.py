@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -43,18 +44,22 @@ class Summary:
         settings = self._chosen.settings
         backend, why = shm.choose(settings.shm_backend)
         words = [f"torch {installed('torch')}", f"shm backend {backend}"]
-        words += [f"shm {show_size(settings.shm)}"] if settings.shm else []
-        words += ["warm spawn"] if settings.spawn == "warm" else []
-        return f"dataloader: {', '.join(words)}" + (f"; {why}" if why else "")
+        if settings.shm:
+            words.append(f"shm {show_size(settings.shm)}")
+        if settings.spawn == "warm":
+            words.append("warm spawn")
+        header = f"dataloader: {', '.join(words)}"
+        return f"{header}; {why}" if why else header
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for run in getattr(report, "dataloader_runs", ()):
-            # Each xdist worker audits the loaders that it meets.
-            key = (run.pop("audit_key", None), run["cell"]["id"])
-            if key not in self._audited:
-                self._runs.append(run)
-            if key[0]:
+            if loader := run.pop("audit_key", None):
+                # Each xdist worker audits the loaders that it meets, so one may come twice.
+                key = loader, run["cell"]["id"]
+                if key in self._audited:
+                    continue
                 self._audited.add(key)
+            self._runs.append(run)
 
     def _audit_failures(self) -> list[dict[str, Any]]:
         return [run for run in self._runs if run["built_at"] and not run["ok"]]
@@ -64,34 +69,51 @@ class Summary:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         for kind in ("json", "html"):
             if path := self._chosen.outputs.get(kind):
-                from pytest_dataloader.report import data, html
-
-                document = data.document(self._runs)
                 try:
-                    data.write(
-                        path, data.dumps(document) if kind == "json" else html.page(document)
-                    )
-                    self._written.append(f"{kind.upper()} report: {path}")
+                    self._write_report(kind, path)
                 except OSError as error:
                     self._written.append(f"could not write {path}: {error}")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
+    def _write_report(self, kind: str, path: Path) -> None:
+        from pytest_dataloader.report import data, html
+
+        render = {"json": data.dumps, "html": html.page}[kind]
+        data.write(path, render(data.document(self._runs)))
+        self._written.append(f"{kind.upper()} report: {path}")
+
+    # pytest prints its FAILURES in a wrapper of this hook, so this one must be outside that.
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
+    def pytest_terminal_summary_around(self, terminalreporter: Any) -> Generator[None, None, None]:
+        if not self._runs:
+            return (yield)
+        from pytest_dataloader.plugin.failures import repeats_shortened
+
+        with repeats_shortened(terminalreporter):
+            return (yield)
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not (self._runs or self._written or self._chosen.audit):
             return
-        from pytest_dataloader.report import data, terminal
+        from pytest_dataloader.report import terminal
 
-        write = terminalreporter.write_line
-        shown = set()
-        for run in self._audit_failures():
-            if (run["test"], data.verdict(run)) not in shown:
-                shown.add((run["test"], data.verdict(run)))
-                terminalreporter.write_sep("_", f"audit: {run['test']}", red=True, bold=True)
-                write("\n\n".join([each["text"] for each in run["findings"]] or run["caveats"]))
+        self._print_audit_failures(terminalreporter)
         terminalreporter.write_sep("=", "dataloader: verdict and shared-memory peak")
-        for line in [*terminal.table(self._runs, terminalreporter._screen_width), *self._written]:
-            write(line)
+        table = terminal.table(self._runs, verbose=terminalreporter.verbosity > 0)
+        for line in [*table, *self._written]:
+            terminalreporter.write_line(line)
         if self._chosen.audit:
-            loaders = len({key for key, _ in self._audited})
+            loaders = len({loader for loader, _ in self._audited})
             faulty = len({run["test"] for run in self._audit_failures()})
-            write(f"audit: {faulty} of {loaders} loaders failed", red=bool(faulty), bold=True)
+            total = f"audit: {faulty} of {loaders} loaders failed"
+            terminalreporter.write_line(total, red=bool(faulty), bold=True)
+
+    def _print_audit_failures(self, terminalreporter: Any) -> None:
+        """An audited test keeps its own outcome, so pytest prints nothing of these."""
+        from pytest_dataloader.report.repeats import Repeats
+
+        repeats = Repeats()
+        for run in self._audit_failures():
+            cell = f"[{run['cell']['id']}]"
+            terminalreporter.write_sep("_", f"audit: {run['test']} {cell}", red=True, bold=True)
+            terminalreporter.write_line(repeats.text_of(run, cell) or "\n\n".join(run["caveats"]))

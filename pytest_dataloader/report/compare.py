@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_dataloader.model.tables import aligned
 from pytest_dataloader.model.units import MIB, show_size
-from pytest_dataloader.report.data import Json, has_failed, verdict
-from pytest_dataloader.report.terminal import grid
+from pytest_dataloader.report.data import Json, has_failed, test_of, verdict
 
 #: A peak has changed when it moves by both this share and these bytes.
 _SHARE, _BYTES = 0.10, MIB
@@ -57,40 +57,61 @@ def _escaped(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$!])", r"\\\1", " ".join(text.split()))
 
 
+def _change(before: Json, after: Json) -> tuple[str | None, bool]:
+    """What differs between two runs of one cell, and whether that is a regression."""
+    both_found = "ok" not in (verdict(before), verdict(after))
+    if verdict(before) != verdict(after) or has_failed(before) != has_failed(after):
+        newly_failed = has_failed(after) and not has_failed(before)
+        return "finding" if both_found else "verdict", newly_failed
+    old, new = before["shm"]["peak"], after["shm"]["peak"]
+    # A run that failed stopped early, so its peak says little.
+    if not both_found and abs(new - old) > max(_BYTES, _SHARE * old):
+        return "peak", new > old
+    return None, False
+
+
+def _entry(run: Json | None) -> str:
+    if run is None:
+        return "-"
+    return f"{verdict(run)}, {show_size(run['shm']['peak'])}"
+
+
 def _row(test: str, runs: Sequence[Json | None]) -> Row:
-    changes, regression = [], False
     known = [run for run in runs if run]
-    for before, after in itertools.pairwise(known):
-        old, new = before["shm"]["peak"], after["shm"]["peak"]
-        both_found = "ok" not in (verdict(before), verdict(after))
-        if verdict(before) != verdict(after) or has_failed(before) != has_failed(after):
-            changes.append("finding" if both_found else "verdict")
-            regression |= has_failed(after) and not has_failed(before)
-        # A run that failed stopped early, so its peak says little.
-        elif not both_found and abs(new - old) > max(_BYTES, _SHARE * old):
-            changes.append("peak")
-            regression |= new > old
-    changes += ["not in every report"] * (len(known) < len(runs))
-    entries = [f"{verdict(run)}, {show_size(run['shm']['peak'])}" if run else "-" for run in runs]
-    return Row(test, entries, list(dict.fromkeys(changes)), regression)
+    steps = [_change(before, after) for before, after in itertools.pairwise(known)]
+    changes = list(dict.fromkeys(change for change, _ in steps if change))
+    if len(known) < len(runs):
+        changes.append("not in every report")
+    regression = any(is_worse for _, is_worse in steps)
+    return Row(test, [_entry(run) for run in runs], changes, regression)
+
+
+def _by_name(runs: Sequence[Json]) -> dict[str, Json]:
+    """A test's later calls in a cell are numbered, so that each meets its like in other reports."""
+    calls: Counter[tuple[str, str]] = Counter()
+    named = {}
+    for run in runs:
+        test, cell = test_of(run), run["cell"]["id"]
+        calls[test, cell] += 1
+        if calls[test, cell] > 1:
+            test += f" ({calls[test, cell]})"
+        named[f"{test} [{cell}]"] = run
+    return named
+
+
+def _columns(reports: Sequence[tuple[str, Json]]) -> list[str]:
+    """Each is headed by its release of torch, and by its file where that is not enough."""
+    versions = [f"torch {report['environment']['torch']}" for _, report in reports]
+    columns = []
+    for version, (file, _) in zip(versions, reports, strict=True):
+        is_unique = versions.count(version) == 1
+        columns.append(version if is_unique else f"{version} ({file})")
+    return columns
 
 
 def compare(reports: Sequence[tuple[str, Json]]) -> Comparison:
     """`reports` are pairs of a file's name and its content, oldest first."""
-    versions = [f"torch {report['environment']['torch']}" for _, report in reports]
-    columns = [
-        version if versions.count(version) == 1 else f"{version} ({name})"
-        for version, (name, _) in zip(versions, reports, strict=True)
-    ]
-    tables = [
-        {
-            f"{test} [{cell}]": run
-            for test, row in grid(report["runs"]).items()
-            for cell, run in row.items()
-        }
-        for _, report in reports
-    ]
-    tests = sorted({test for table in tables for test in table})
-    return Comparison(
-        columns, [_row(test, [table.get(test) for table in tables]) for test in tests]
-    )
+    tables = [_by_name(report["runs"]) for _, report in reports]
+    names = sorted({name for table in tables for name in table})
+    rows = [_row(name, [table.get(name) for table in tables]) for name in names]
+    return Comparison(_columns(reports), rows)

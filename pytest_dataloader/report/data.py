@@ -49,7 +49,7 @@ def _finding(found: Finding) -> Json:
     }
 
 
-def run_of(result: Result, test: str) -> Json:
+def run_of(result: Result, test: str, ranks: int = 1) -> Json:
     """Only builtin types, so that xdist can carry it. `test` is the node id without the cell."""
     return {
         "nodeid": result.nodeid,
@@ -64,6 +64,7 @@ def run_of(result: Result, test: str) -> Json:
         "trainer": result.trainer,
         "referee": result.referee,
         "loaders": [asdict(loader) for loader in result.loaders],
+        "ranks": ranks,
         "shm": {**asdict(result.shm), "timeline": [list(point) for point in result.shm.timeline]},
         "memory": asdict(result.memory),
         "findings": [_finding(found) for found in result.findings],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jinja2
 
 from pytest_dataloader.model.units import show_size
-from pytest_dataloader.report import data, terminal
+from pytest_dataloader.report import data, overview
 
 _WIDTH, _HEIGHT = 560, 130
 
@@ -36,12 +36,13 @@ def _plot(run: data.Json) -> _Plot | None:
     for at, used in shm["timeline"]:
         # The last reading needs some width too.
         across = round(0.96 * _WIDTH * at / (seconds or 1), 1)
-        corners += [(across, level), (across, level := height(used))]
+        corners.append((across, level))
+        level = height(used)
+        corners.append((across, level))
     corners += [(_WIDTH, level), (_WIDTH, _HEIGHT)]
     points = " ".join(f"{x},{y}" for x, y in corners)
-    return _Plot(
-        points, height(shm["peak"]), height(shm["limit"]) if shm["limit"] else None, seconds
-    )
+    limit = height(shm["limit"]) if shm["limit"] else None
+    return _Plot(points, height(shm["peak"]), limit, seconds)
 
 
 def page(document: data.Json) -> str:
@@ -54,18 +55,20 @@ def page(document: data.Json) -> str:
     )
     environment.filters.update(
         size=show_size,
-        verdict=data.verdict,
+        per_rank=overview.size_per_rank,
         failed=data.has_failed,
+        outcome=overview.outcome,
+        shm_use=overview.shm_use,
+        own_start=overview.own_start,
+        loaders=overview.loaders_seen,
+        referee_agrees=overview.referee_agrees,
         plot=_plot,
-        loaders=terminal.loaders_seen,
     )
     runs = [{**run, "anchor": f"run-{number}"} for number, run in enumerate(document["runs"])]
     return environment.get_template("page.html").render(
         environment=document["environment"],
-        tables=terminal.by_cells(runs),
-        runs=sorted(
-            runs, key=lambda run: (not data.has_failed(run), run["test"], run["cell"]["id"])
-        ),
+        groups=overview.by_test(runs),
+        runs=runs,
         failures=sum(map(data.has_failed, runs)),
         width=_WIDTH,
         height=_HEIGHT,

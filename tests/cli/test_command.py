@@ -43,6 +43,21 @@ def test_check_reports_a_finding_with_its_reproducer(command, project):
     result.stdout.fnmatch_lines(["dataset-error: *", "Reproducer: out/*.py (standalone, verified)"])
 
 
+def test_a_finding_in_two_cells_is_printed_once(command):
+    options = "--start=fork", "--prefetch=1,2", "--shm=8M", "--ranks=2", "--no-confirm"
+    command("check", "pkg.data:broken", *options).stdout.fnmatch_lines(
+        [
+            "dataset-error: *prefetch 2)",
+            "The same as in the fork-p1 cell, above.",
+            "",
+            "pkg.data:broken  (shm limit 4 MiB per rank, 2 ranks, *)",
+            "  fork-p1  dataset-error*",
+            "  fork-p2  dataset-error*",
+        ],
+        consecutive=True,
+    )
+
+
 def test_script_passes_its_arguments_on(command, project):
     project.write(
         "import sys, torch\nfor _ in torch.utils.data.DataLoader(range(int(sys.argv[2]))): pass",

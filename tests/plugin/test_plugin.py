@@ -29,32 +29,43 @@ MIXED = """
 @pytest.mark.parametrize("options", [[], ["-n", "2", "-W", "error", "--strict-markers"]])
 def test_a_mixed_suite(project, options):
     project.tests(MIXED)
-    result = project.pytest("--dl-start=main,fork", "--dl-shm=8M", "--junitxml=j.xml", *options)
+    limits = "--dl-shm=8M", "--dl-ranks=2"
+    result = project.pytest("--dl-start=main,fork", *limits, "--junitxml=j.xml", *options)
     result.assert_outcomes(passed=4, failed=2)
     result.stdout.fnmatch_lines(
         [
             "dataloader: torch 2.*, shm backend *, shm 8 MiB*",
-            "dataset-error: dataset[[]2] raised FileNotFoundError in worker 1 (fork, 2 workers, *",
+            "dataset-error: dataset[[]2] raised FileNotFoundError*",
             "  *loaders.py:* in missing",
-            "It fails with no workers too*",
-            "Debug it in this process: pytest 'test_it.py::TestData::test_loads[[]main-2]' --pdb",
             "*Captured stdout call*",
             "*reading*",
             "*\\xff raw",
-            "test_it.py::TestData::test_loads[[]2] * dataset-error * dataset-error *K * 8M, *",
-            "*the marker's shm=2M overrides --dl-shm=8M",
+            "dataset-error: dataset[[]2] raised FileNotFoundError*",
+            "The same as in TestData.test_loads[[]*-2], above*",
+            "test_it.py::TestData::test_loads[[]2]  (shm limit 4 MiB per rank, 2 ranks, *)",
+            "  main  dataset-error",
+            "  fork  dataset-error  peak *",
+            "2 tests passed in 4 runs, highest peak * per rank (-v lists each)",
+            "a marker overrides --dl-shm=8M in 1 test",
         ]
     )
+    for words in (
+        "in worker 1 (fork, 2 workers, ",
+        "It fails with no workers too",
+        "Debug it in this process: pytest 'test_it.py::TestData::test_loads[main-2]' --pdb",
+    ):
+        assert words in result.stdout.str()
+    assert "The same as" not in (project.path / "j.xml").read_text() + str(project.runs)
     assert "pytest_dataloader/" not in result.stdout.str()
     assert len({run["nodeid"] for run in project.runs}) == 6
     cases = ElementTree.parse(project.path / "j.xml").iter("testcase")
     properties = {
         c.get("name"): {p.get("name"): p.get("value") for p in c.iter("property")} for c in cases
     }
-    assert properties["test_marked[fork-w3]"]["dl_shm_limit"] == str(2 * 2**20)
+    assert properties["test_marked[fork-w3]"]["dl_shm_limit"] == str(2**20)
     assert properties["test_loads[fork-2]"]["dl_verdict"] == "dataset-error"
 
-    again = project.pytest("--dl-start=main,fork", "--lf", "-s")
+    again = project.pytest("--dl-start=main,fork", "--lf", "-s", "-v")
     again.assert_outcomes(failed=2)
     assert "reading" in again.stdout.str() and "Captured stdout" not in again.stdout.str()
 

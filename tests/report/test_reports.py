@@ -22,7 +22,7 @@ HOSTILE = "</pre><script>document.body.append('ran' + 'away')</script>|`"
 def test_a_stored_report_opens_whole():
     report = data.read(STORED)
     assert report == json.loads(STORED.read_text())
-    assert "shm-exhausted" in "".join(terminal.table(report["runs"], 80))
+    assert "shm-exhausted" in "".join(terminal.table(report["runs"], verbose=True))
 
 
 def test_todays_report_has_every_stored_key(run):
