@@ -1,4 +1,7 @@
-"""The library functions, for use without pytest."""
+"""The library functions, for use without pytest. They run in the caller's process.
+
+The runner is imported on use, and after the settings are read, so a wrong one is refused at once.
+"""
 
 from __future__ import annotations
 

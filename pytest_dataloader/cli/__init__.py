@@ -1,4 +1,7 @@
-"""The `pytest-dataloader` command."""
+"""The `pytest-dataloader` command, which its script and `python -m pytest_dataloader` call.
+
+Wrong usage ends in one line and exit code 2, never in a traceback.
+"""
 
 from __future__ import annotations
 

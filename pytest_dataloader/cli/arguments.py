@@ -1,4 +1,7 @@
-"""The command line."""
+"""Declares and parses the command line for `main`.
+
+The settings' options are made from their declarations, so they are the same as pytest's.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""One function for each command. Each returns the exit code."""
+"""One function for each command, which `main` calls by name. Each returns the exit code.
+
+Standard output holds the report alone. The runner is imported on use, so that `compare` and
+`--help` do not wait for it.
+"""
 
 from __future__ import annotations
 

@@ -78,10 +78,10 @@ def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> None:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    runs, item.config.stash[RUNS] = item.config.stash[RUNS], []
-    if not runs and not (
-        call.excinfo and call.excinfo.type.__module__.startswith("pytest_dataloader")
-    ):
+    runs = item.config.stash[RUNS]
+    item.config.stash[RUNS] = []
+    raised_by_us = call.excinfo and call.excinfo.type.__module__.startswith("pytest_dataloader")
+    if not (runs or raised_by_us):
         return (yield)
     from pytest_dataloader.plugin import outcome
 

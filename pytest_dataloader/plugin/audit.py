@@ -47,15 +47,20 @@ class Audit:
         __tracebackhide__ = True
         # One that starts its workers as it is built is met again when it is whole.
         if sources.is_loader(loader) and not builders.is_being_built(loader):
-            self._meet(loader)
+            self._check_if_new(loader)
         return real()
 
-    def _meet(self, loader: Any) -> None:
-        ours = os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
-        if not (self._item and ours) or self._loaders.get(id(loader)) is loader:
+    def _check_if_new(self, loader: Any) -> None:
+        # A run's own processes inherit the hook, and must not audit the loader that they run.
+        in_test_process = os.getpid() == self._pid
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if not (self._item and in_test_process and in_main_thread):
+            return
+        if self._loaders.get(id(loader)) is loader:
             return
         self._loaders[id(loader)] = loader
-        if (kind := builders.kind_of(loader)) not in self._kinds:
+        kind = builders.kind_of(loader)
+        if kind not in self._kinds:
             self._kinds.add(kind)
             with outside_timeout(self._item):
                 self._check(self._item, loader, kind)

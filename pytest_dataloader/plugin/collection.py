@@ -1,6 +1,11 @@
-"""Makes one item for each cell, and notes what a cell must know before its test runs."""
+"""Makes one item for each cell, and refuses a marker on a test that does not use `dl`.
+
+pytest's collection hooks call this. A wrong marker fails its own test, never the collection.
+"""
 
 from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -8,28 +13,33 @@ from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.plugin.options import CHOSEN, settings_for, uses_dl
 from pytest_dataloader.plugin.templates import start_template
 
+if TYPE_CHECKING:
+    from pytest_dataloader.model.cell import Cell
+
 _STRAY = pytest.StashKey[bool]()
 
 
 def add_cells(metafunc: pytest.Metafunc) -> None:
     if "_dl_cell" not in metafunc.fixturenames:
         return
-    from pytest_dataloader.model.cell import cells_of, why_unavailable
+    from pytest_dataloader.model.cell import cells_of
 
     try:
         settings = settings_for(metafunc.definition)
     except UsageError:
         return  # The fixture says so, and the other tests still run.
     start_template(metafunc.config, settings)
-    cells = [
-        pytest.param(
-            cell,
-            id=cell.id,
-            marks=[pytest.mark.skip(reason=why)] if (why := why_unavailable(cell)) else [],
-        )
-        for cell in cells_of(settings)
-    ]
+    cells = [_parameter_for(cell) for cell in cells_of(settings)]
     metafunc.parametrize("_dl_cell", cells, indirect=True)
+
+
+def _parameter_for(cell: Cell) -> object:
+    from pytest_dataloader.model.cell import why_unavailable
+
+    marks = []
+    if why := why_unavailable(cell):
+        marks.append(pytest.mark.skip(reason=why))
+    return pytest.param(cell, id=cell.id, marks=marks)
 
 
 def note_stray_markers(config: pytest.Config, items: list[pytest.Item]) -> None:

@@ -1,4 +1,7 @@
-"""`dl.raises` and `dl.finds`."""
+"""`dl.raises` and `dl.finds`, which the fixture makes and feeds with results.
+
+An expectation that does not hold always fails the test, and says what happened in its place.
+"""
 
 from __future__ import annotations
 
@@ -71,12 +74,9 @@ class Raises:
         if not self._is_of_kind(error):
             return f"loading raised {error.type}"
         if not found._reached:
-            replaced = (
-                "a replacement, "
-                if found.code == "traceback-lost" and found.surfaced_as != "no error"
-                else ""
-            )
-            seen = f"{replaced}{found.surfaced_as}"
+            seen = found.surfaced_as
+            if found.code == "traceback-lost" and seen != "no error":
+                seen = f"a replacement, {seen}"
             return f"its traceback did not reach the training loop, which saw {seen}"
         if self._index is not None and self._index not in found.indices:
             return f"it was raised at {found.indices or 'no index'}, not at index {self._index!r}"
@@ -86,6 +86,19 @@ class Raises:
             known = ", ".join(dict.fromkeys(functions))
             return f"{self._origin} is not in its traceback, which has {known}"
         return _mismatch(self._pattern, error.message, "its message")
+
+
+def _cell_names(only: object) -> set[str]:
+    words: Iterable[object] = [only]
+    if isinstance(only, Iterable) and not isinstance(only, str):
+        words = only
+    names = " ".join(map(str, words)).lower().replace(",", " ").split()
+    for name in names:
+        if not _CELL.fullmatch(name):
+            raise UsageError(
+                f"only: {name!r} is not a start method or a cell id, such as spawn or fork-w4"
+            )
+    return set(names)
 
 
 class Expectation:
@@ -99,14 +112,7 @@ class Expectation:
         active: list[Expectation],
     ) -> None:
         self._wanted, self._active = wanted, active
-        words = only if isinstance(only, Iterable) and not isinstance(only, str) else [only]
-        names = [n for word in words for n in str(word).lower().replace(",", " ").split()]
-        for name in names if only is not None else ():
-            if not _CELL.fullmatch(name):
-                raise UsageError(
-                    f"only: {name!r} is not a start method or a cell id, such as spawn or fork-w4"
-                )
-        self._applies = only is None or cell.id in names or cell.start in names
+        self._applies = only is None or not _cell_names(only).isdisjoint([cell.id, cell.start])
         self._seen: list[tuple[Result, Json]] = []
         self.finding: Finding | None = None
 

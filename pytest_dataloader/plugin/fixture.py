@@ -1,4 +1,7 @@
-"""The object behind the `dl` fixture."""
+"""The object behind the `dl` fixture. It lives in the test's process, for one test in one cell.
+
+Every run is recorded for the reports before anything is raised.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import pytest
 
 from pytest_dataloader.model.cell import Cell, cells_of
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.model.result import LoaderFailure, Result
+from pytest_dataloader.model.result import Finding, LoaderFailure, Result
 from pytest_dataloader.model.sizing import Sizing
 from pytest_dataloader.plugin.expect import Expectation, Finds, Raises
 from pytest_dataloader.plugin.item_runner import ItemRunner
@@ -74,7 +77,7 @@ class LoaderFixture:
         from pytest_dataloader.sizing.measure import size_cell
 
         with self._item_runner.caller("sizing") as caller:
-            job = self._item_runner.complete(Job(source, loader_args))
+            job = self._item_runner.with_surroundings(Job(source, loader_args))
             sizing = size_cell(job, self.cell, self._item_runner.settings, caller)
         self._item.add_report_section("call", "dataloader size", sizing.text)
         return sizing
@@ -103,31 +106,32 @@ class LoaderFixture:
         __tracebackhide__ = True
         return Expectation(Finds(code, match), self.cell, only, self._expecting)
 
-    def _named(self, cell: str) -> str:
-        """This test's node id in another cell, or with no cell."""
-        head, _, inside = str(self._item.nodeid).partition("[")
-        others = re.sub(rf"(?<![^-]){re.escape(self.cell.id)}(?![^-])", "\0", inside[:-1], count=1)
-        inside = others.replace("\0", cell) if cell else re.sub("\0-?|-\0$", "", others)
+    def _id_in(self, cell: str) -> str:
+        """This test's node id in another cell, or with no cell if `cell` is empty."""
+        head, _, parameters = str(self._item.nodeid).partition("[")
+        # The cell's id stands between hyphens, among the ids of the test's own parameters.
+        own_cell = rf"(?<![^-]){re.escape(self.cell.id)}(?![^-])"
+        with_gap = re.sub(own_cell, "\0", parameters[:-1], count=1)
+        inside = with_gap.replace("\0", cell) if cell else re.sub("\0-?|-\0$", "", with_gap)
         return f"{head}[{inside}]" if inside else head
 
     def _run(self, job: Job) -> Result:
         __tracebackhide__ = True
-        result = self._item_runner.run(job, self.cell, self._named(""))
+        test = self._id_in("")
+        result = self._item_runner.run(job, self.cell, test)
         has_main = any(cell.id == "main" for cell in cells_of(self._item_runner.settings))
         for found in result.findings:
-            if (
-                found.without_workers
-                and found.code in _DEBUGGABLE
-                and has_main
-                and not isinstance(job.source, Script)
-            ):
-                file = os.path.relpath(self._item.path, self._item.config.invocation_params.dir)
-                nodeid = shlex.quote(f"{file}::{self._named('main').partition('::')[2]}")
-                found.text += f"\n\nDebug it in this process: pytest {nodeid} --pdb"
-        run = self._item_runner.record(result, self._named(""))
+            if has_main and found.without_workers and _can_debug(job, found):
+                found.text += f"\n\nDebug it in this process: {self._debug_command()}"
+        run = self._item_runner.record(result, test)
         for expectation in self._expecting:
             expectation._seen.append((result, run))
         return result
+
+    def _debug_command(self) -> str:
+        file = os.path.relpath(self._item.path, self._item.config.invocation_params.dir)
+        test = self._id_in("main").partition("::")[2]
+        return f"pytest {shlex.quote(f'{file}::{test}')} --pdb"
 
     def _check(self, job: Job) -> Result:
         __tracebackhide__ = True
@@ -135,16 +139,15 @@ class LoaderFixture:
         if result.ok:
             return result
         debugging = self._item.config.getoption("usepdb", False) and not self._expecting
-        raised = any(found.code in _DEBUGGABLE for found in result.findings)
-        if (
-            debugging
-            and raised
-            and self.cell.start == "main"
-            and not isinstance(job.source, Script)
-        ):
+        can_debug = any(_can_debug(job, found) for found in result.findings)
+        if debugging and can_debug and self.cell.start == "main":
             from pytest_dataloader.runner.debug import traceback_here
 
-            raise LoaderFailure(result).with_traceback(
-                traceback_here(job, self._item_runner.settings)
-            )
+            traceback = traceback_here(job, self._item_runner.settings)
+            raise LoaderFailure(result).with_traceback(traceback)
         raise LoaderFailure(result)
+
+
+def _can_debug(job: Job, found: Finding) -> bool:
+    """Whether loading again in pytest's own process would stop in the frame that raised."""
+    return found.code in _DEBUGGABLE and not isinstance(job.source, Script)

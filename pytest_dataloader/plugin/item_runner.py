@@ -1,4 +1,7 @@
-"""Runs jobs on behalf of one test, and keeps their results for the reports."""
+"""Runs jobs on behalf of one test, and keeps their results for the reports.
+
+The fixture and the audit call this. It holds all that a run needs to know of pytest.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ class ItemRunner:
         self._calls = 0
         self.settings = options.settings_for(item)
 
-    def complete(self, job: Job) -> Job:
+    def with_surroundings(self, job: Job) -> Job:
         return replace(job, surroundings=modules.surroundings_of(self.item))
 
     @contextlib.contextmanager
@@ -41,8 +44,8 @@ class ItemRunner:
     def run(self, job: Job, cell: Cell, test: str, *, quiet: bool = False) -> Result:
         __tracebackhide__ = True
         with self.caller(cell.id, quiet=quiet) as caller:
-            caller = replace(caller, known=self._known(test))
-            examined = examine(self.complete(job), cell, self.settings, caller)
+            caller = replace(caller, known=self._known_samples(test))
+            examined = examine(self.with_surroundings(job), cell, self.settings, caller)
         examined.result.nodeid = str(self.item.nodeid)
         folder = self._config.stash[options.CHOSEN].outputs.get("repro")
         if folder and examined.result.findings:
@@ -52,8 +55,8 @@ class ItemRunner:
                 reproduce(examined, test, folder, self._config.invocation_params.dir, caller)
         return examined.result
 
-    def _known(self, test: str) -> dict[str, Fingerprints]:
-        """For this call of this test. Only the latest test's are kept."""
+    def _known_samples(self, test: str) -> dict[str, Fingerprints]:
+        """Fingerprints that the cells of one call share. Only the latest test's are kept."""
         self._calls += 1
         if self._config.stash.get(_KNOWN, (None,))[0] != test:
             self._config.stash[_KNOWN] = test, {}

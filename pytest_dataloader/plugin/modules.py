@@ -1,4 +1,7 @@
-"""Keeps the way pytest imports from becoming the cause of a finding."""
+"""Keeps the way pytest imports from becoming the cause of a finding.
+
+`ItemRunner` asks here, before each run, which modules a spawned worker could not find by name.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +24,11 @@ def _conftests(config: pytest.Config) -> dict[str, ModuleType]:
         for each in plugins
         if isinstance(each, ModuleType) and each.__name__.endswith("conftest")
     }
-    return {
-        module.__name__ if sys.modules.get(module.__name__) is module else f"conftest_{n}": module
-        for n, (_, module) in enumerate(sorted(files.items()))
-    }
+    named = {}
+    for number, (_, module) in enumerate(sorted(files.items())):
+        keeps_its_name = sys.modules.get(module.__name__) is module
+        named[module.__name__ if keeps_its_name else f"conftest_{number}"] = module
+    return named
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,4 +1,8 @@
-"""Options, ini keys and marker arguments, all derived from the declared settings."""
+"""Options, ini keys and marker arguments, all derived from the declared settings.
+
+Every pytest run imports this, so it imports nothing slow. A marker beats an option, and an option
+beats an ini key.
+"""
 
 from __future__ import annotations
 
@@ -63,13 +67,13 @@ class Chosen(NamedTuple):
         try:
             settings = Settings().updated(ini, "dl_{}".format)
             settings = settings.updated(given, lambda name: option_name(name, "--dl-"))
-            _check(settings, outputs)
+            _refuse_the_impossible(settings, outputs)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
         return cls(settings, given, outputs, audit)
 
 
-def _check(settings: Settings, outputs: dict[str, Path]) -> None:
+def _refuse_the_impossible(settings: Settings, outputs: dict[str, Path]) -> None:
     if settings.shm_backend != "auto":
         from pytest_dataloader.system import shm
 

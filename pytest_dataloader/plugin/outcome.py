@@ -1,4 +1,8 @@
-"""Puts a test's runs on its report, which is what xdist and the JUnit file get."""
+"""Puts a test's runs on its report, which is what xdist and the JUnit file get.
+
+`pytest_runtest_makereport` calls this in the test's process. A report may cross to the xdist
+controller, so it is given only builtin types.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,15 @@ def add_properties(item: pytest.Item, runs: list[Json]) -> None:
             "cell": run["cell"]["id"],
             "verdict": verdict(run),
             "batches": run["batches"],
+            "ranks": run["ranks"],
             "shm_backend": run["shm"]["backend"],
             "shm_limit": run["shm"]["limit"],
             "shm_peak": run["shm"]["peak"],
             "caveats": "; ".join(run["caveats"]) or None,
         }
-        item.user_properties += [(f"dl_{k}", v) for k, v in values.items() if v is not None]
+        for name, value in values.items():
+            if value is not None:
+                item.user_properties.append((f"dl_{name}", value))
 
 
 def amend(report: pytest.TestReport, call: pytest.CallInfo[None], runs: list[Json]) -> None:

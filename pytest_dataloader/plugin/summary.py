@@ -1,4 +1,8 @@
-"""The header, the closing table and the report files. Runs on the xdist controller only."""
+"""The header, the closing table and the report files. Runs on the xdist controller only.
+
+It learns of runs from test reports alone. Every pytest run imports it, so `report` is imported on
+use.
+"""
 
 from __future__ import annotations
 

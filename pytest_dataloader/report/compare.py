@@ -1,4 +1,7 @@
-"""Several JSON reports side by side, each judged against the ones before it."""
+"""Several JSON reports side by side, each judged against the one before it.
+
+The `compare` command calls this. It reads only the keys that `data.read` has checked.
+"""
 
 from __future__ import annotations
 

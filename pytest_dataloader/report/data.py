@@ -1,4 +1,8 @@
-"""The JSON report: its form, and writing and reading it."""
+"""The JSON report: its form, and writing and reading it.
+
+The plugin and the commands turn each result into a run here, and every report is made from runs.
+A key may be added but never renamed or removed, since stored reports must go on opening.
+"""
 
 from __future__ import annotations
 
@@ -105,11 +109,13 @@ def check_writable(path: Path, option: str, *, folder: bool = False) -> None:
 def write(path: Path, text: str) -> None:
     """A reader finds the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    in_place = path.is_symlink() or (path.exists() and not path.is_file())
-    draft = path if in_place else path.with_name(f".{path.name}.{os.getpid()}")
+    # A link or a device, such as /dev/stdout, must not be replaced by a file.
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        return
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-    if not in_place:
-        draft.replace(path)
+    draft.replace(path)
 
 
 def dumps(data: Json) -> str:
@@ -126,13 +132,19 @@ def read(path: Path) -> Json:
     schema = data.get("schema") if isinstance(data, dict) else None
     if type(schema) is int and schema > SCHEMA:
         raise UsageError(f"{path} has schema {schema}; upgrade pytest-dataloader to read it")
-    try:
-        valid = schema == SCHEMA and isinstance(data["environment"]["torch"], str)
-        for run in data["runs"]:
-            named = test_of(run) and verdict(run) and isinstance(run["cell"]["id"], str)
-            valid = valid and bool(named) and isinstance(run["shm"]["peak"], int)
-    except (KeyError, TypeError, AttributeError, IndexError):
-        valid = False
-    if not valid:
+    if schema != SCHEMA or not _can_be_compared(data):
         raise UsageError(f"{path} is not a report written by --dl-json")
     return dict(data)
+
+
+def _can_be_compared(report: Json) -> bool:
+    try:
+        return isinstance(report["environment"]["torch"], str) and all(
+            test_of(run)
+            and verdict(run)
+            and isinstance(run["cell"]["id"], str)
+            and isinstance(run["shm"]["peak"], int)
+            for run in report["runs"]
+        )
+    except (KeyError, TypeError, AttributeError, IndexError):
+        return False

@@ -1,4 +1,7 @@
-"""The self-contained HTML report."""
+"""The HTML report, which the plugin and the commands write when asked.
+
+The page fetches nothing, and the template escapes all text, since much of it is the user's.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The facts about this machine that a bug report needs. None names a user or a host."""
+"""The facts about this machine, for `doctor` and for a reproducer's bug report.
+
+Both get posted in public, so no fact names a user or a host.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import os
 import platform
 import resource
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -18,6 +22,7 @@ from pytest_dataloader.report.versions import installed
 from pytest_dataloader.system import shm
 
 _SIZES = ("shm_size", "shm_free", "memory", "memory_limit")
+_LABELS = {"shm_size": "/dev/shm size", "shm_free": "/dev/shm free"}
 
 
 def memory_limit(root: Path = Path("/")) -> int | None:
@@ -28,18 +33,22 @@ def memory_limit(root: Path = Path("/")) -> int | None:
         ]
     except OSError:
         return None
-    limits = []
+    limits: list[int] = []
     for _, controllers, name in groups:
-        if not controllers or "memory" in controllers.split(","):
-            folder, file = (
-                ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-            )
-            for group in [Path(name.lstrip("/")), *Path(name.lstrip("/")).parents]:
-                path = root / "sys/fs/cgroup" / folder / group / file
-                if os.access(path, os.R_OK) and (value := path.read_text().strip()).isdigit():
-                    limits.append(int(value))
+        if not controllers:  # Version 2 has one tree, and names no controller.
+            limits += _limits_above(name, root / "sys/fs/cgroup", "memory.max")
+        elif "memory" in controllers.split(","):
+            limits += _limits_above(name, root / "sys/fs/cgroup/memory", "memory.limit_in_bytes")
     # Version 1 writes "no limit" as a huge number.
     return min((limit for limit in limits if limit < 2**60), default=None)
+
+
+def _limits_above(name: str, tree: Path, file: str) -> Iterator[int]:
+    own = Path(name.lstrip("/"))
+    for group in [own, *own.parents]:
+        path = tree / group / file
+        if os.access(path, os.R_OK) and (value := path.read_text().strip()).isdigit():
+            yield int(value)
 
 
 def facts() -> Json:
@@ -72,10 +81,7 @@ def describe(known: Json) -> str:
         return show_size(value) if name in _SIZES and isinstance(value, int) else str(value)
 
     rows = [
-        [
-            name.replace("shm_s", "/dev/shm s").replace("shm_f", "/dev/shm f").replace("_", " "),
-            shown(name, value),
-        ]
+        [_LABELS.get(name, name.replace("_", " ")), shown(name, value)]
         for name, value in known.items()
         if value is not None or name == "memory_limit"
     ]
