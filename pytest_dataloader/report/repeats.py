@@ -12,8 +12,10 @@ from pytest_dataloader.report.data import Json, test_of
 
 #: A first line ends with its cell in parentheses, and may name the process.
 _WHERE = re.compile(r" \([^()]*\)$| in (worker \d+|the training process)")
-#: These differ from run to run, and tell a reader nothing: torch's segments, addresses and pids.
-_INCIDENTAL = re.compile(r"/torch_\w+|(?<= at )0x[0-9a-f]+|pid(\(s\))? \d+")
+#: These differ from run to run: torch's segments, addresses, pids, and who met a full /dev/shm.
+_INCIDENTAL = re.compile(
+    r"/torch_\w+|(?<= at )0x[0-9a-f]+|pid(\(s\))? \d+|worker \d+(?= died with SIGBUS)"
+)
 
 
 class Repeats:

@@ -15,6 +15,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r'^```(?:python title="(.+?)"|console)\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+#: Older releases of torch print their bus error, and any release may warn of too few cores.
+TORCHS_OUTPUT = re.compile(r"^-+ Captured stderr call -+\n(?:(?![_=]{3}).*\n)*", re.MULTILINE)
 #: What differs between machines and releases. Backends differ by some pages, hence the fractions.
 VARYING = [
     (r"(the system said) .*", r"\1"),
@@ -28,7 +30,7 @@ VARYING = [
 
 
 def steady_lines(text):
-    lines = text.splitlines()
+    lines = TORCHS_OUTPUT.sub("", text).splitlines()
     for pattern, replacement in VARYING:
         lines = [re.sub(pattern, replacement, line) for line in lines]
     return lines
