@@ -20,7 +20,7 @@ jobs:
           - {python: "3.12", env: py312-torch29}
           - {python: "3.11", env: py311-torch213}
           - {python: "3.13", env: py313-newest}
-          - {python: "3.11", env: "lint,types,ecosystem"}
+          - {python: "3.11", env: "lint,types,docs,ecosystem"}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

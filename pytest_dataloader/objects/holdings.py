@@ -61,19 +61,25 @@ def _measure(value: Any, depth: int = 0) -> tuple[float, float]:
     return sample.own_bytes + item_bytes, 1 + item_objects
 
 
+def _base_of(value: Any) -> Any:
+    """The built-in container whose methods are called, so that none of a subclass's run."""
+    return next((kind for kind in _CONTAINERS if is_a(value, kind)), None)
+
+
 def _sample_of(value: Any, depth: int) -> _Sample:
     if is_array(value):
         return _Sample(list(value.flat[:_SAMPLED]), value.size, value.nbytes)
-    if is_a(value, (list, tuple)):
-        base: Any = list if is_a(value, list) else tuple
+    base = _base_of(value)
+    if base in (list, tuple):
         length = base.__len__(value)
         # A fixed stride could fall on the entries of one worker alone.
         positions = random.Random(0).sample(range(length), min(length, _SAMPLED_ROWS))
         items = [base.__getitem__(value, position) for position in positions]
         return _Sample(items, length, base.__sizeof__(value))
-    if is_a(value, _CONTAINERS):
-        entries = value.items() if is_a(value, dict) else value
-        return _Sample(list(itertools.islice(entries, _SAMPLED)), len(value), sys.getsizeof(value))
+    if base:
+        entries = dict.items(value) if base is dict else base.__iter__(value)
+        items = list(itertools.islice(entries, _SAMPLED))
+        return _Sample(items, base.__len__(value), base.__sizeof__(value))
     items = []
     if depth and not callable(value):
         items = list(attributes(value).values())[:_SAMPLED]
@@ -81,7 +87,8 @@ def _sample_of(value: Any, depth: int) -> _Sample:
 
 
 def _holds_data(value: Any) -> bool:
-    long = is_a(value, _CONTAINERS) and len(value) > _SAMPLED
+    base = _base_of(value)
+    long = base is not None and base.__len__(value) > _SAMPLED
     return long or is_tensor(value) or is_array(value)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_dataloader.objects.graph import is_a, is_tensor, walk
-from pytest_dataloader.objects.structure import leaves
+from pytest_dataloader.objects.structure import leaves, length_of
 
 #: A container with fewer open files is not what uses up the descriptors.
 _MANY = 8
@@ -25,7 +25,7 @@ def holder_of_most(roots: Mapping[str, Any]) -> str | None:
     """The container with the most open files or shared tensors in it."""
     counts: Counter[str] = Counter()
     for path, value in walk(roots):
-        if is_a(value, (list, dict)) and len(value) >= _MANY:
+        if is_a(value, (list, dict)) and length_of(value) >= _MANY:
             counts[path] = sum(_takes_descriptor(item) for _, item in leaves(value, objects=False))
     for path, descriptors in counts.most_common(1):
         if descriptors >= _MANY:

@@ -51,7 +51,7 @@ def test_a_start_method_that_the_test_chose_stands(project):
     result = project.pytest("--dl-spawn=warm", "-k", "spawn")
     result.assert_outcomes(passed=2)
     assert [run["cell"]["start"] for run in project.runs] == ["fork", "spawn"]
-    result.stdout.fnmatch_lines(["*test_chooses * ok *(ran fork)*"])
+    result.stdout.fnmatch_lines(["*test_chooses  (*", "  spawn  ok *(ran fork)"])
 
 
 def chooses_fork():
