@@ -12,6 +12,8 @@ from typing import Any
 
 import pytest
 
+from pytest_dataloader.plugin.stash import runs_on
+
 LOUD = Path(__file__).parents[2] / "shared" / "corpus" / "loud"
 #: Why the referee may be unable to rule. The corpus's CUDA cases run on a simulated GPU.
 EXCUSE = "it would need a real GPU"
@@ -29,7 +31,7 @@ def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
 
 
 def pytest_runtest_logreport(report: Any) -> None:
-    for run in getattr(report, "dataloader_runs", ()):
+    for run in runs_on(report):
         if ruling := run["referee"]:
             rulings[ruling] += 1
             if ruling != "agrees" and not any(EXCUSE in each for each in run["caveats"]):

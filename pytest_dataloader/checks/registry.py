@@ -3,6 +3,9 @@
 A check is a function in any module of this package. `on_trace` declares one that judges the
 cell's own run. `on_extra_runs` declares one that looks for a fault which raises nothing, and asks
 for the runs that it needs to compare. No other list of the checks is kept.
+
+On a trace, the orders run from causes to symptoms: limits from 10, CUDA at 40, start-up from 50,
+errors and crashes from 60, hangs and bad endings from 70, and all the rest from 80.
 """
 
 from __future__ import annotations

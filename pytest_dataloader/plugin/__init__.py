@@ -24,13 +24,13 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "dataloader(**settings): settings for the dl fixture, such as shm='256M'"
     )
-    chosen = config.stash[options.CHOSEN] = options.Chosen.from_config(config)
+    configured = config.stash[options.CONFIGURED] = options.Configured.from_config(config)
     config.stash[RUNS] = []
     if not hasattr(config, "workerinput"):
         from pytest_dataloader.plugin.summary import Summary
 
         config.pluginmanager.register(Summary(config), "dataloader-summary")
-    if chosen.audit:
+    if configured.audit:
         from pytest_dataloader.plugin.audit import Audit
 
         config.pluginmanager.register(Audit(config), "dataloader-audit")
@@ -57,7 +57,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
 def pytest_runtest_setup_before_fixtures(item: pytest.Item) -> None:
     baseline.note_warning_filters()
-    if options.uses_dl(item) or item.config.stash[options.CHOSEN].audit:
+    if options.uses_dl(item) or item.config.stash[options.CONFIGURED].audit:
         baseline.watch_start_method()
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.plugin.options import CHOSEN, settings_for, uses_dl
+from pytest_dataloader.plugin.options import CONFIGURED, settings_for, uses_dl
 from pytest_dataloader.plugin.templates import start_template
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def _parameter_for(cell: Cell) -> object:
 
 def note_stray_markers(config: pytest.Config, items: list[pytest.Item]) -> None:
     """A marker on a class or a module is in use if any test in it uses `dl`."""
-    if config.stash[CHOSEN].audit:
+    if config.stash[CONFIGURED].audit:
         return
     marked = {
         item: [node for node, _ in item.iter_markers_with_node("dataloader")] for item in items

@@ -13,6 +13,7 @@ from typing import Any
 
 import pytest
 
+from pytest_dataloader.plugin.stash import runs_on
 from pytest_dataloader.report.repeats import Repeats
 
 
@@ -34,7 +35,7 @@ def _shortened(report: pytest.TestReport, repeats: Repeats) -> pytest.TestReport
     crash = getattr(report.longrepr, "reprcrash", None)
     if crash is None:
         return report
-    for run in getattr(report, "dataloader_runs", ()):
+    for run in runs_on(report):
         whole = "\n\n".join(found["text"] for found in run["findings"])
         # A test may also fail by an assertion of its own, which is left as it is.
         if whole and whole == crash.message:

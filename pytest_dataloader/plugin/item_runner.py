@@ -47,7 +47,7 @@ class ItemRunner:
             caller = replace(caller, known=self._known_samples(test))
             examined = examine(self.with_surroundings(job), cell, self.settings, caller)
         examined.result.nodeid = str(self.item.nodeid)
-        folder = self._config.stash[options.CHOSEN].outputs.get("repro")
+        folder = self._config.stash[options.CONFIGURED].outputs.get("repro")
         if folder and examined.result.findings:
             from pytest_dataloader.repro.make import reproduce
 

@@ -43,7 +43,7 @@ def _ini(config: pytest.Config, key: str) -> object:
     return None if value == "" else value
 
 
-class Chosen(NamedTuple):
+class Configured(NamedTuple):
     """What the command line and the ini file say."""
 
     settings: Settings
@@ -53,7 +53,7 @@ class Chosen(NamedTuple):
     audit: bool
 
     @classmethod
-    def from_config(cls, config: pytest.Config) -> Chosen:
+    def from_config(cls, config: pytest.Config) -> Configured:
         names = [*DECLARED, *_OUTPUTS, "audit"]
         ini = {n: value for n in names if (value := _ini(config, f"dl_{n}")) is not None}
         given = {n: value for n in names if (value := config.getoption(f"dl_{n}")) is not None}
@@ -84,7 +84,7 @@ def _refuse_the_impossible(settings: Settings, outputs: dict[str, Path]) -> None
         check_writable(path, f"--dl-{name}", folder=name == "repro")
 
 
-CHOSEN = pytest.StashKey[Chosen]()
+CONFIGURED = pytest.StashKey[Configured]()
 
 
 def marker_values(node: Any) -> dict[str, object]:
@@ -101,17 +101,19 @@ def marker_values(node: Any) -> dict[str, object]:
 
 
 def settings_for(node: Any) -> Settings:
-    chosen: Chosen = node.config.stash[CHOSEN]
-    return chosen.settings.updated(marker_values(node), "marker argument {}".format)
+    configured: Configured = node.config.stash[CONFIGURED]
+    return configured.settings.updated(marker_values(node), "marker argument {}".format)
 
 
 def overrides(node: Any) -> list[str]:
-    chosen, settings = node.config.stash[CHOSEN], settings_for(node)
-    return [
-        f"the marker's {name}={value} overrides {option_name(name, '--dl-')}={chosen.given[name]}"
-        for name, value in marker_values(node).items()
-        if name in chosen.given and getattr(settings, name) != getattr(chosen.settings, name)
-    ]
+    configured, settings = node.config.stash[CONFIGURED], settings_for(node)
+    notes = []
+    for name, value in marker_values(node).items():
+        differs = getattr(settings, name) != getattr(configured.settings, name)
+        if differs and name in configured.given:
+            option = f"{option_name(name, '--dl-')}={configured.given[name]}"
+            notes.append(f"the marker's {name}={value} overrides {option}")
+    return notes
 
 
 def uses_dl(item: pytest.Item) -> bool:

@@ -10,6 +10,7 @@ import pytest
 
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.result import LoaderFailure
+from pytest_dataloader.plugin.stash import put_runs_on
 from pytest_dataloader.report.data import Json, verdict
 
 
@@ -31,7 +32,7 @@ def add_properties(item: pytest.Item, runs: list[Json]) -> None:
 
 
 def amend(report: pytest.TestReport, call: pytest.CallInfo[None], runs: list[Json]) -> None:
-    vars(report)["dataloader_runs"] = runs
+    put_runs_on(report, runs)
     caught = call.excinfo
     if report.failed and caught and isinstance(caught.value, LoaderFailure | UsageError):
         # The text says it all. A traceback would show only the test and the plugin.

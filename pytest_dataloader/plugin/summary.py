@@ -1,4 +1,4 @@
-"""The header, the closing table and the report files. Runs on the xdist controller only.
+"""The header, the closing table and the report files. Under xdist, in the main process only.
 
 It learns of runs from test reports alone. Every pytest run imports it, so `report` is imported on
 use.
@@ -14,13 +14,13 @@ from typing import Any
 import pytest
 
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.plugin.options import CHOSEN, uses_dl
-from pytest_dataloader.plugin.stash import TERMINAL
+from pytest_dataloader.plugin.options import CONFIGURED, uses_dl
+from pytest_dataloader.plugin.stash import TERMINAL, runs_on
 
 
 class Summary:
     def __init__(self, config: pytest.Config) -> None:
-        self._chosen = config.stash[CHOSEN]
+        self._configured = config.stash[CONFIGURED]
         self._runs: list[dict[str, Any]] = []
         self._audited: set[tuple[str, str]] = set()
         self._written: list[str] = []
@@ -32,7 +32,7 @@ class Summary:
 
     def pytest_report_header(self, config: pytest.Config) -> list[str]:
         # Trying the mount takes time, so by default it waits until a test is known to need it.
-        asked = self._chosen.settings != Settings() or self._chosen.audit
+        asked = self._configured.settings != Settings() or self._configured.audit
         self._announced = asked or config.pluginmanager.has_plugin("dsession")
         return [self._header()] if self._announced else []
 
@@ -45,7 +45,7 @@ class Summary:
         from pytest_dataloader.report.versions import installed
         from pytest_dataloader.system import shm
 
-        settings = self._chosen.settings
+        settings = self._configured.settings
         backend, why = shm.choose(settings.shm_backend)
         words = [f"torch {installed('torch')}", f"shm backend {backend}"]
         if settings.shm:
@@ -56,7 +56,7 @@ class Summary:
         return f"{header}; {why}" if why else header
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for run in getattr(report, "dataloader_runs", ()):
+        for run in runs_on(report):
             if loader := run.pop("audit_key", None):
                 # Each xdist worker audits the loaders that it meets, so one may come twice.
                 key = loader, run["cell"]["id"]
@@ -72,7 +72,7 @@ class Summary:
         if self._audit_failures() and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         for kind in ("json", "html"):
-            if path := self._chosen.outputs.get(kind):
+            if path := self._configured.outputs.get(kind):
                 try:
                     self._write_report(kind, path)
                 except OSError as error:
@@ -97,7 +97,7 @@ class Summary:
             return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not (self._runs or self._written or self._chosen.audit):
+        if not (self._runs or self._written or self._configured.audit):
             return
         from pytest_dataloader.report import terminal
 
@@ -106,7 +106,7 @@ class Summary:
         table = terminal.table(self._runs, verbose=terminalreporter.verbosity > 0)
         for line in [*table, *self._written]:
             terminalreporter.write_line(line)
-        if self._chosen.audit:
+        if self._configured.audit:
             loaders = len({loader for loader, _ in self._audited})
             faulty = len({run["test"] for run in self._audit_failures()})
             total = f"audit: {faulty} of {loaders} loaders failed"

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.plugin.options import CHOSEN, uses_dl
+from pytest_dataloader.plugin.options import CONFIGURED, uses_dl
 
 _TEMPLATES = pytest.StashKey[set[Any]]()
 
@@ -24,7 +24,7 @@ def start_template(config: pytest.Config, settings: Settings) -> None:
 
 def start_template_early(config: pytest.Config) -> None:
     """The template then imports torch while the test modules do."""
-    start_template(config, config.stash[CHOSEN].settings)
+    start_template(config, config.stash[CONFIGURED].settings)
 
 
 def await_templates(session: pytest.Session) -> None:

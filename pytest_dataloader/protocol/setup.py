@@ -10,9 +10,6 @@ from pytest_dataloader.protocol.channel import TRAINER
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.plan import Plan
 
-#: Marks a hash seed that the plugin chose for a fresh trainer, and that its workers must not get.
-OWN_HASH_SEED = "DATALOADER_OWN_HASH_SEED"
-
 
 @dataclass(frozen=True)
 class ProcessSetup:

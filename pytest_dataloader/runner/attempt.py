@@ -188,7 +188,9 @@ def _room_cures_bus_error(job: Job, trace: Trace, caller: Caller) -> bool:
     if torch_internals.can_watch_sharing() or not plan.shm_limit or not trace.bus_errors:
         return False
     unlimited = replace(plan, settings=replace(plan.settings, shm=None))
-    return not supervise(job, unlimited, LAUNCHERS[trace.trainer], caller).bus_errors
+    again = supervise(job, unlimited, LAUNCHERS[trace.trainer], caller)
+    # A run that ended earlier, for another reason, never came to the bus error.
+    return not again.bus_errors and (again.finished or again.delivered > trace.delivered)
 
 
 def _with_room(job: Job, trace: Trace, caller: Caller) -> Trace | None:

@@ -1,4 +1,4 @@
-"""Runs one cell and diagnoses it. Every test, command and library call comes through `examine`.
+"""Runs one cell and diagnoses it. A check comes through `examine`, and a sizing through `measure`.
 
 attempt: the cell's own run, and its cause if it failed
   -> confirm: the referee, if asked for

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from pytest_dataloader.checks import plain, text
+from pytest_dataloader.checks import referee, text
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.job import Job, Script
@@ -47,7 +47,7 @@ def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ru
         return _unable(f"the source cannot go to a new interpreter, since {obstacle}")
     if run.refusal:
         return _unable(run.refusal)
-    met = plain.diagnose(run, trace)
+    met = referee.diagnose(run, trace)
     in_script_after_cut = isinstance(job.source, Script) and run.cut_short
     if met and met.code == "source-error" and in_script_after_cut:
         met = None

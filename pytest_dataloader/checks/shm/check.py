@@ -18,7 +18,7 @@ from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.units import MIB, PAGE, count, show_size
 from pytest_dataloader.protocol.plan import Plan
 
-_NO_ROOM = r"unable to allocate shared memory|unable to (write to|resize) file </torch_"
+NO_ROOM = r"unable to allocate shared memory|unable to (write to|resize) file </torch_"
 #: The usage is read after the fault, when a few pages may have been freed.
 _NEARLY_NOTHING = 4 * PAGE
 #: The usual batch is shown beside the largest if that is this many times its size.
@@ -60,7 +60,7 @@ def _system_message(trace: Trace) -> str | None:
     """What the system said, if /dev/shm is what ran out."""
     for failure in faults.with_surfaced(trace):
         no_space = text.says(failure.error, "No space left on device")
-        if text.says(failure.error, _NO_ROOM) or (no_space and _is_full(trace, failure.shm_used)):
+        if text.says(failure.error, NO_ROOM) or (no_space and _is_full(trace, failure.shm_used)):
             return text.headline(failure.error)
     bus_errors = trace.bus_errors
     if bus_errors and (trace.shm_full or trace.cured_by_room or _is_full(trace, trace.shm_at_exit)):

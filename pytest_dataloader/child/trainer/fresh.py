@@ -10,6 +10,7 @@ import multiprocessing
 import multiprocessing.spawn
 import os
 import pickle
+import sys
 from typing import Any, NoReturn
 
 from pytest_dataloader.child.trainer import conditions, referee, repairs
@@ -19,12 +20,26 @@ from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Note
-from pytest_dataloader.protocol.setup import OWN_HASH_SEED, TrainerSetup
-from pytest_dataloader.system.interpreter import make_importable
+from pytest_dataloader.protocol.setup import TrainerSetup
+from pytest_dataloader.system.interpreter import make_importable, python_command
+
+#: Marks a hash seed that the plugin chose for this trainer, and that its workers must not get.
+_OWN_HASH_SEED = "DATALOADER_OWN_HASH_SEED"
+
+
+def start_interpreter(path: str, setup: TrainerSetup, hash_seed: str) -> NoReturn:
+    """The reaper's child calls this, and goes on as a new interpreter in `main`."""
+    if setup.template_socket is not None:
+        os.set_inheritable(setup.template_socket, True)
+    if "PYTHONHASHSEED" not in os.environ:
+        os.environ["PYTHONHASHSEED"] = hash_seed
+        os.environ[_OWN_HASH_SEED] = "1"
+    code = f"import {__name__} as entry; entry.main(sys.argv[1])"
+    os.execv(sys.executable, python_command(code, path))
 
 
 def main(path: str) -> NoReturn:
-    if os.environ.pop(OWN_HASH_SEED, None):
+    if os.environ.pop(_OWN_HASH_SEED, None):
         del os.environ["PYTHONHASHSEED"]
     setup: TrainerSetup
     with open(path, "rb") as file:

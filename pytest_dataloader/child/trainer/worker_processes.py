@@ -1,6 +1,6 @@
 """The process objects that torch gets for its workers, one class for each start method.
 
-The trainer starts them. Only `run` is called in the worker, and it hands over at once.
+The trainer starts them. What they do in the worker is in their base class, `child.worker.worker`.
 """
 
 from __future__ import annotations
@@ -28,9 +28,7 @@ class _Boot:
         return worker.boot, (self._setup,)
 
 
-class WorkerProcess(multiprocessing.process.BaseProcess):
-    setup: ProcessSetup
-
+class WorkerProcess(worker.WatchedProcess):
     def start(self) -> None:
         reporter = current_reporter()
         real = multiprocessing.spawn.get_preparation_data
@@ -53,9 +51,6 @@ class WorkerProcess(multiprocessing.process.BaseProcess):
             multiprocessing.spawn.get_preparation_data = real
             reporter.slot.enter(outer)
         reporter.channel.slot(self.setup.slot).pid = self.pid
-
-    def run(self) -> None:
-        worker.run(self.setup, super().run)
 
     def terminate(self) -> None:
         if self.is_alive():

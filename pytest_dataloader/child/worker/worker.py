@@ -1,6 +1,7 @@
 """A worker's life around torch's own loop: joining the run, `worker_init_fn`, and leaving.
 
-A spawned worker calls `boot` while it unpickles its start-up data, and every worker calls `run`.
+A spawned worker calls `boot` while it unpickles its start-up data, and every worker runs as a
+`WatchedProcess`.
 A worker that ends before its slot says DONE counts as a crash.
 """
 
@@ -8,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import multiprocessing.process
 import sys
 import traceback
 from collections.abc import Callable
@@ -69,7 +71,14 @@ def _seed_without_stack() -> None:
     torch.manual_seed = once
 
 
-def run(setup: ProcessSetup, loop: Callable[[], None]) -> None:
+class WatchedProcess(multiprocessing.process.BaseProcess):
+    setup: ProcessSetup
+
+    def run(self) -> None:
+        _run(self.setup, super().run)
+
+
+def _run(setup: ProcessSetup, loop: Callable[[], None]) -> None:
     if not is_attached():
         join_run(setup)
     reporter = current_reporter()

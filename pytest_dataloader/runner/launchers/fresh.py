@@ -8,10 +8,9 @@ import multiprocessing.spawn
 import os
 import pickle
 import random
-import sys
 import time
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from pytest_dataloader.child.trainer import fresh
 from pytest_dataloader.compat import start_methods
@@ -19,11 +18,10 @@ from pytest_dataloader.objects import pickles
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.objects.graph import is_tensor, walk
 from pytest_dataloader.protocol.job import Job
-from pytest_dataloader.protocol.setup import OWN_HASH_SEED, TrainerSetup
+from pytest_dataloader.protocol.setup import TrainerSetup
 from pytest_dataloader.runner import gpu
 from pytest_dataloader.runner.launchers.base import Entry, Launcher
 from pytest_dataloader.system import processes
-from pytest_dataloader.system.interpreter import python_command
 
 #: One for all of this process's fresh trainers, so that their runs can be compared.
 _HASH_SEED = str(random.SystemRandom().randrange(1, 2**32))
@@ -51,7 +49,7 @@ class FreshLauncher(Launcher):
             raise CannotStart("pickling it crashed or took too long")
         if obstacle:
             raise CannotStart(obstacle)
-        return functools.partial(_become_interpreter, path, setup)
+        return functools.partial(fresh.start_interpreter, path, setup, _HASH_SEED)
 
 
 def _write(path: str, job: Job, setup: TrainerSetup) -> str:
@@ -64,17 +62,6 @@ def _write(path: str, job: Job, setup: TrainerSetup) -> str:
     with open(path, "wb") as file:
         pickle.dump((setup, _preparation(), users_part), file)
     return ""
-
-
-def _become_interpreter(path: str, setup: TrainerSetup) -> NoReturn:
-    """Runs in the reaper's child."""
-    if setup.template_socket is not None:
-        os.set_inheritable(setup.template_socket, True)
-    if "PYTHONHASHSEED" not in os.environ:
-        os.environ["PYTHONHASHSEED"] = _HASH_SEED
-        os.environ[OWN_HASH_SEED] = "1"
-    code = f"import {fresh.__name__} as entry; entry.main(sys.argv[1])"
-    os.execv(sys.executable, python_command(code, path))
 
 
 def _preparation() -> dict[str, Any]:

@@ -118,7 +118,9 @@ def obstacle() -> str | None:
     os.close(writer)
     with open(reader, "rb") as pipe:
         answer = pipe.read().decode()
-    os.waitpid(pid, 0)
+    # There is nothing to wait for in a process that ignores SIGCHLD.
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
     if answer == "mounted":
         return None
     return f"mounting is forbidden ({answer or 'the attempt was killed'}); {_HOW_TO_ALLOW}"

@@ -8,13 +8,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pytest_dataloader.checks import faults, text
+from pytest_dataloader.checks.shm.check import NO_ROOM
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.progress import Phase
 
 #: torch's own words for a fault, and its code. The first that fits wins.
 _CODES = {
-    "unable to allocate shared memory|unable to write to file </torch_|Bus error": "shm-exhausted",
+    NO_ROOM: "shm-exhausted",
     "Too many open files|received 0 items of ancdata": "open-files-exhausted",
     "Cannot re-initialize CUDA": "cuda-in-worker",
     faults.WORKER_DIED: "worker-crash",
@@ -50,6 +51,9 @@ def _code_of(run: Trace) -> str:
     if not run.surfaced:
         return "worker-crash" if run.crashed else "hang"
     error = run.surfaced.error
+    # torch blames shared memory for every bus error, which can be right only under a limit.
+    if run.plan.shm_limit and text.says(error, "Bus error"):
+        return "shm-exhausted"
     for words, code in _CODES.items():
         if text.says(error, words):
             return code
