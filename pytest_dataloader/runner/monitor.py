@@ -33,6 +33,8 @@ _ANSWER_SECONDS = 2.0
 _DUMP_SECONDS = 0.05
 #: Memory is added up at most this often, and for at most one part in this many of the time.
 _MEMORY_SECONDS, _MEMORY_SHARE = 0.05, 4
+#: A source that is over the memory limit may go on building for this long.
+_SOURCE_SECONDS = 5.0
 
 
 class Monitor:
@@ -45,6 +47,7 @@ class Monitor:
         self._codes: dict[int, int | None] = {}
         self._looked_at = self._measure_at = time.monotonic()
         self._fault_at: float | None = None
+        self._over_since = 0.0
 
     def read(self) -> None:
         for event in self._channel.receive():
@@ -105,9 +108,17 @@ class Monitor:
             # Between steps the trainer adds shared memory too. This catches a runaway.
             trace.add(self._container.total(self._channel, trace.loader.inherited_bytes, 0, 0))
             self._measure_at = now + max(_MEMORY_SECONDS, _MEMORY_SHARE * (time.monotonic() - now))
-        # A sampler may finish its list while the machine has room, so that its cost is known.
-        drawing = self._channel.slot(TRAINER).phase == Phase.SAMPLER and not trace.sampler_cost
-        return trace.over_memory and not (drawing and psutil.virtual_memory().available > GIB)
+        if not trace.over_memory:
+            return False
+        self._over_since = self._over_since or now
+        return not (self._may_finish_first(now) and psutil.virtual_memory().available > GIB)
+
+    def _may_finish_first(self, now: float) -> bool:
+        """What takes the memory can be named only when it has been built."""
+        phase = self._channel.slot(TRAINER).phase
+        if phase == Phase.SOURCE:
+            return now < self._over_since + _SOURCE_SECONDS
+        return bool(phase == Phase.SAMPLER and not self._trace.sampler_cost)
 
     def conclude(self) -> None:
         """Collects the last evidence, while the run's processes are still there."""

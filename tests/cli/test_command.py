@@ -69,6 +69,7 @@ def test_script_passes_its_arguments_on(command, project):
 
 def test_size_finds_what_fits(command):
     options = "--start=fork", "--shm=36M", "--ranks=2", "--workers=1,2", "--prefetch=1,2"
+    options += "--trainer=fork", "--batches=12"
     result = command("size", "pkg.data:blocks", "--json", *options)
     sizing = json.loads(result.stdout.str())
     rows = {(row["workers"], row["prefetch"]): row for row in sizing["options"]}

@@ -209,9 +209,10 @@ def test_a_bad_marker_or_source_fails_only_its_own_test(project):
     assert "pytest_dataloader/" not in result.stdout.str()
 
 
-def test_a_copy_in_the_working_folder_is_not_imported(project):
+@pytest.mark.parametrize("spawn", ["cold", "warm"])
+def test_a_copy_in_the_working_folder_is_not_imported(project, spawn):
     project.write("raise SystemExit('the wrong copy')", "pytest_dataloader/__init__.py")
     project.write("def test_it(dl): dl.check([1, 2, 3])", "suite/test_it.py")
     command = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
-    options = "suite", "--dl-start=spawn", "--dl-spawn=warm"
+    options = "suite", "--dl-start=spawn", "--dl-workers=1", f"--dl-spawn={spawn}"
     assert subprocess.run([sys.executable, "-c", command, *options], check=False).returncode == 0

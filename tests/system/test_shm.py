@@ -116,7 +116,9 @@ os.execv(sys.executable, [sys.executable, "-m", "pytest", "--dl-shm=256M"])
 
 @pytest.mark.parametrize(("namespaces", "expected"), [("allow", "tmpfs"), ("deny", "emulated")])
 def test_as_an_ordinary_user_with_a_64m_dev_shm(project, can_mount, namespaces, expected):
-    project.write("[pytest]\ndl_json = runs.json\ndl_start = main,fork,spawn\n", "pytest.ini")
+    project.write(
+        "[pytest]\ndl_json = runs.json\ndl_start = main,fork,spawn\ndl_spawn = warm\n", "pytest.ini"
+    )
     project.tests("""
         def test_user():
             assert os.getuid() == 1000 and os.statvfs("/dev/shm").f_blocks == 64 * 256

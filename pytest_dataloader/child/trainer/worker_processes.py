@@ -18,6 +18,16 @@ from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.protocol.setup import ProcessSetup
 
 
+class _SearchPath:
+    """Goes before `_Boot`, which must import this copy of the plugin and not one in the folder."""
+
+    def __init__(self, folders: list[str]) -> None:
+        self._folders = [str(folder) for folder in folders]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (f"import sys; sys.path[:] = {self._folders!a}", {})
+
+
 class _Boot:
     """Travels with multiprocessing's preparation data, and starts the reporter when unpickled."""
 
@@ -32,11 +42,12 @@ class WorkerProcess(worker.WatchedProcess):
     def start(self) -> None:
         reporter = current_reporter()
         real = multiprocessing.spawn.get_preparation_data
-        setattr(  # noqa: B010
-            multiprocessing.spawn,
-            "get_preparation_data",
-            lambda name: {**real(name), "dataloader": _Boot(self.setup)},
-        )
+
+        def with_boot(name: str) -> dict[str, Any]:
+            data = real(name)
+            return {**data, "dataloader": (_SearchPath(data["sys_path"]), _Boot(self.setup))}
+
+        multiprocessing.spawn.get_preparation_data = with_boot
         outer = Phase(reporter.slot.phase)
         reporter.slot.enter(Phase.START)
         try:
