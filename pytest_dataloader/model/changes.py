@@ -145,6 +145,13 @@ CHANGES = (
     ),
     Change(
         "tap",
+        "child.worker.worker:boot",
+        "A spawned worker's collector skips what was imported before any of the user's code, "
+        "which shortens its exit.",
+        "test_a_spawned_worker_runs_its_finalizers",
+    ),
+    Change(
+        "tap",
         "child.worker.worker:_seed_without_stack",
         "torch formats the stack when it seeds a worker, which is slow under pytest's frames.",
         "test_workers_are_seeded_as_in_a_plain_loader",

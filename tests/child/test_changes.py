@@ -188,8 +188,11 @@ def leave_something_behind(worker_id):
     LEFT = Abandoned()
 
 
-def test_a_warm_worker_runs_its_finalizers(run):
-    result = run(range(2), "spawn", num_workers=1, worker_init_fn=leave_something_behind)
+@pytest.mark.parametrize("spawn", ["cold", "warm"])
+def test_a_spawned_worker_runs_its_finalizers(run, spawn):
+    result = run(
+        range(2), "spawn", {"spawn": spawn}, num_workers=1, worker_init_fn=leave_something_behind
+    )
     assert result.ok and "died with SIGABRT(-6) as it shut down" in result.caveats[0]
 
 

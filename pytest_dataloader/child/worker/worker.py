@@ -33,6 +33,9 @@ _for_life = contextlib.ExitStack()
 
 def boot(setup: ProcessSetup) -> None:
     """Runs first in a spawned worker, before the main module or the dataset is loaded."""
+    # So far there are only torch's modules, which the collector would walk several times at exit.
+    # None of the user's objects exists yet, so all of those are still collected and finalized.
+    gc.freeze()
     join_run(setup)
     if limit := setup.plan.settings.open_files:
         descriptors.set_limit(limit, own=current_reporter().descriptors)
