@@ -31,11 +31,6 @@ def forget_parents_processes() -> None:
     server._forkserver.__init__()
 
 
-def forget_process_object() -> None:
-    """Lets go of a worker's arguments, as the end of its interpreter would."""
-    _process._current_process = None
-
-
 def keep_sockets_in(folder: str) -> None:
     _process.current_process()._config["tempdir"] = folder
 

@@ -173,10 +173,5 @@ def pretend_to_be_worker(**info: Any) -> None:
     worker._worker_info = worker.WorkerInfo(**info)
 
 
-def forget_worker() -> None:
-    """Lets go of the dataset that `get_worker_info()` holds."""
-    torch.utils.data._utils.worker._worker_info = None
-
-
 def cuda_is_lost_to_fork() -> bool:
     return bool(getattr(torch.cuda, "_is_in_bad_fork", bool)())

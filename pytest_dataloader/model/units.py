@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import re
-from decimal import Decimal
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 PAGE = mmap.PAGESIZE
@@ -16,6 +15,9 @@ def parse_size(value: object) -> int:
     """Bytes from `256M`, `256 MiB`, `0.25g` or a plain number."""
     match = None if isinstance(value, bool) else _SIZE.fullmatch(str(value).strip())
     if match:
+        # Every pytest run imports this module, and few give a size.
+        from decimal import Decimal
+
         number, unit = Decimal(match[1]), match[2]
         size = int(number * 1024 ** (" kmgt".index(unit.lower()) if unit else 0))
         # A fraction with no unit is a forgotten unit, not a number of bytes.

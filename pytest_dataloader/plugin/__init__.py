@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_dataloader.plugin import collection, options, templates, timeouts
+from pytest_dataloader.plugin import collection, options
 from pytest_dataloader.plugin.stash import RUNS
 from pytest_dataloader.runner import baseline
 
@@ -38,7 +38,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
-    templates.start_template_early(session.config)
+    # A warm template then imports torch while the test modules do.
+    collection.start_template(session.config, session.config.stash[options.CONFIGURED].settings)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -51,7 +52,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    templates.await_templates(session)
+    if any(map(options.uses_dl, session.items)):
+        from pytest_dataloader.plugin import templates
+
+        templates.await_templates(session)
 
 
 @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
@@ -71,6 +75,8 @@ def pytest_runtest_logfinish() -> None:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> None:
+    from pytest_dataloader.plugin import timeouts
+
     timeouts.note_timeout(item, settings)
 
 

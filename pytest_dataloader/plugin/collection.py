@@ -10,13 +10,20 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.plugin.options import CONFIGURED, settings_for, uses_dl
-from pytest_dataloader.plugin.templates import start_template
 
 if TYPE_CHECKING:
     from pytest_dataloader.model.cell import Cell
 
 _STRAY = pytest.StashKey[bool]()
+
+
+def start_template(config: pytest.Config, settings: Settings) -> None:
+    if settings.spawn == "warm" and "spawn" in settings.start:
+        from pytest_dataloader.plugin import templates
+
+        templates.start(config, settings)
 
 
 def add_cells(metafunc: pytest.Metafunc) -> None:

@@ -7,30 +7,23 @@ from typing import Any
 import pytest
 
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.plugin.options import CONFIGURED, uses_dl
 
 _TEMPLATES = pytest.StashKey[set[Any]]()
 
 
-def start_template(config: pytest.Config, settings: Settings) -> None:
+def start(config: pytest.Config, settings: Settings) -> None:
     controls_workers = config.pluginmanager.has_plugin("dsession")
-    if settings.spawn == "warm" and "spawn" in settings.start:
-        if not (controls_workers or config.option.collectonly):
-            from pytest_dataloader.runner.launchers import warm
+    if not (controls_workers or config.option.collectonly):
+        from pytest_dataloader.runner.launchers import warm
 
-            config.stash.setdefault(_TEMPLATES, set()).add(warm.template_for(settings.preload))
-            config.add_cleanup(warm.stop_templates)
-
-
-def start_template_early(config: pytest.Config) -> None:
-    """The template then imports torch while the test modules do."""
-    start_template(config, config.stash[CONFIGURED].settings)
+        config.stash.setdefault(_TEMPLATES, set()).add(warm.template_for(settings.preload))
+        config.add_cleanup(warm.stop_templates)
 
 
 def await_templates(session: pytest.Session) -> None:
     """Their start is the session's, and must not use up the timeout of the first test."""
     templates = session.config.stash.get(_TEMPLATES, ())
-    if templates and any(map(uses_dl, session.items)):
+    if templates:
         # This process would only wait, so it gets ready for its own forks meanwhile.
         from pytest_dataloader.compat import torch_internals
         from pytest_dataloader.plugin import (

@@ -178,21 +178,26 @@ def test_a_collection_that_skips_the_tests_objects_is_a_caveat_under_a_memory_li
     assert "garbage" in run(aimed.Calls(collect), settings={"worker_memory": "1G"}).caveats[0]
 
 
+ABANDONED = """
+import os
+
 class Abandoned:
     def __del__(self, abort=os.abort):
         abort()
 
+LEFT = Abandoned()
+"""
 
-def leave_something_behind(worker_id):
-    global LEFT
-    LEFT = Abandoned()
+
+def import_codec(worker_id):
+    __import__("abandoned")
 
 
 @pytest.mark.parametrize("spawn", ["cold", "warm"])
-def test_a_spawned_worker_runs_its_finalizers(run, spawn):
-    result = run(
-        range(2), "spawn", {"spawn": spawn}, num_workers=1, worker_init_fn=leave_something_behind
-    )
+def test_a_spawned_worker_runs_its_finalizers(run, spawn, tmp_path, monkeypatch):
+    (tmp_path / "abandoned.py").write_text(ABANDONED)
+    monkeypatch.syspath_prepend(tmp_path)
+    result = run(range(2), "spawn", {"spawn": spawn}, num_workers=1, worker_init_fn=import_codec)
     assert result.ok and "died with SIGABRT(-6) as it shut down" in result.caveats[0]
 
 

@@ -19,13 +19,17 @@ from pytest_dataloader.protocol.setup import ProcessSetup
 
 
 class _SearchPath:
-    """Goes before `_Boot`, which must import this copy of the plugin and not one in the folder."""
+    """Goes before `_Boot`, which must import this copy of the plugin and not one in the folder.
+
+    It also freezes torch's modules, which importing the plugin would make the collector walk.
+    """
 
     def __init__(self, folders: list[str]) -> None:
         self._folders = [str(folder) for folder in folders]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return exec, (f"import sys; sys.path[:] = {self._folders!a}", {})
+        code = f"import gc, sys; sys.path[:] = {self._folders!a}; import torch; gc.freeze()"
+        return exec, (code, {})
 
 
 class _Boot:

@@ -10,7 +10,7 @@ import sys
 import weakref
 from typing import Any
 
-from pytest_dataloader.compat import exit_handlers, process_state, torch_internals
+from pytest_dataloader.compat import exit_handlers
 from pytest_dataloader.model.origins import origin_of
 
 
@@ -43,10 +43,11 @@ class WorkerExit:
         )
 
     def run_python_hooks(self) -> None:
-        """The exit handlers, and then the finalizers of all that the worker's modules hold."""
+        """The exit handlers, and then the finalizers of what the worker's modules hold.
+
+        What the dataset and `worker_init_fn` lead to stays alive, as it does in a real worker.
+        """
         exit_handlers.run_handlers()
-        torch_internals.forget_worker()
-        process_state.forget_process_object()
         modules = [sys.modules.pop(name) for name in reversed(self._new_modules())]
         survivors = [weakref.ref(each) for each in modules if type(each) is type(sys)]
         del modules
