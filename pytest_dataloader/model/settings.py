@@ -102,6 +102,8 @@ _SIZE = _or_none(parse_size)
 
 @dataclass(frozen=True)
 class Settings:
+    """The value of every setting, after parsing. `docs/settings.md` describes them."""
+
     start: tuple[str, ...] = _setting(
         START_METHODS if _FORKSERVER_IS_DEFAULT else START_METHODS[:3],
         _list_of(choice("a start method", START_METHODS)),
