@@ -39,7 +39,7 @@ def _add_settings(command: argparse.ArgumentParser, *, reports: bool) -> None:
     group = command.add_argument_group("settings")
     for name, about in DECLARED.items():
         kind: dict[str, Any] = {"metavar": about["form"]}
-        if name == "strict":
+        if name in ("strict", "repro_data"):
             kind = {"action": "store_const", "const": True}
         elif name == "confirm":
             kind = {"action": argparse.BooleanOptionalAction}

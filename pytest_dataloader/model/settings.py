@@ -199,6 +199,9 @@ class Settings:
     repro_budget: float = _setting(
         60.0, _seconds, "SECONDS", "seconds spent reducing each fault (default: 60)"
     )
+    repro_data: bool = _setting(
+        False, boolean, "BOOL", "copy the data files that a reproducer reads to a folder beside it"
+    )
     #: Whether `start` was given. Only then does it overrule a choice that the user's code makes.
     start_is_given: bool = False
 
@@ -221,7 +224,7 @@ class Settings:
 
 DECLARED = {each.name: each.metadata for each in fields(Settings) if each.metadata}
 #: The settings whose option takes no value.
-FLAGS = ("strict", "confirm")
+FLAGS = ("strict", "confirm", "repro_data")
 
 
 def option_name(setting: str, prefix: str = "--") -> str:
