@@ -45,8 +45,8 @@ def _add_settings(command: argparse.ArgumentParser, *, reports: bool) -> None:
             kind = {"action": argparse.BooleanOptionalAction}
         group.add_argument(option_name(name), help=about["meaning"], **kind)
     if reports:
-        command.add_argument("--html", type=Path, metavar="FILE", help="write an HTML report")
-        command.add_argument("--repro", type=Path, metavar="DIR", help="write reduced reproducers")
+        command.add_argument("--html", metavar="FILE", help="write an HTML report")
+        command.add_argument("--repro", metavar="DIR", help="write reduced reproducers")
 
 
 def parser() -> argparse.ArgumentParser:

@@ -17,12 +17,14 @@ from pathlib import Path
 from pytest_dataloader.cli.arguments import settings_of
 from pytest_dataloader.model.cell import cells_of, why_unavailable
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.output_paths import output_path, refuse_overlap
 from pytest_dataloader.model.result import LoaderFailure
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.report import data, terminal
 from pytest_dataloader.report.progress import status_line
 from pytest_dataloader.report.repeats import Repeats
+from pytest_dataloader.system.files import write_whole
 
 _STDERR = 2
 
@@ -64,9 +66,10 @@ def _script_job(path: str, arguments: list[str]) -> Job:
 
 
 def _check_outputs(args: Namespace) -> None:
-    for option, path in (("--html", args.html), ("--repro", args.repro)):
-        if path:
-            data.check_writable(path.absolute(), option, folder=option == "--repro")
+    """Replaces each output, as it was typed, with its checked path or None."""
+    args.html = output_path(args.html, "--html", Path.cwd())
+    args.repro = output_path(args.repro, "--repro", Path.cwd(), folder=True)
+    refuse_overlap(files={"--html": args.html}, folders={"--repro": args.repro})
 
 
 def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> list[data.Json]:
@@ -84,7 +87,7 @@ def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> l
             examined = examine(job, cell, settings, caller)
             if repro:
                 caller = Caller(progress=progress, relay_output=False)
-                reproduce(examined, name, repro.absolute(), Path.cwd(), caller)
+                reproduce(examined, name, repro, Path.cwd(), caller)
         examined.result.nodeid = f"{name}[{cell.id}]"
         runs.append(data.run_of(examined.result, name, settings.ranks))
     return runs
@@ -99,7 +102,10 @@ def _report(runs: list[data.Json], args: Namespace) -> int:
     if args.html:
         from pytest_dataloader.report import html
 
-        data.write(args.html, html.page(document))
+        try:
+            write_whole(args.html, html.page(document))
+        except OSError as error:
+            raise UsageError(f"--html: could not write {args.html}: {error.strerror}") from None
     return any(map(data.has_failed, runs))
 
 

@@ -79,9 +79,9 @@ def _refuse_the_impossible(settings: Settings, outputs: dict[str, Path]) -> None
 
         shm.choose(settings.shm_backend)
     for name, path in outputs.items():
-        from pytest_dataloader.report.data import check_writable
+        from pytest_dataloader.model.output_paths import output_path
 
-        check_writable(path, f"--dl-{name}", folder=name == "repro")
+        output_path(path, f"--dl-{name}", path.parent, folder=name == "repro")
 
 
 CONFIGURED = pytest.StashKey[Configured]()

@@ -81,9 +81,10 @@ class Summary:
 
     def _write_report(self, kind: str, path: Path) -> None:
         from pytest_dataloader.report import data, html
+        from pytest_dataloader.system.files import write_whole
 
         render = {"json": data.dumps, "html": html.page}[kind]
-        data.write(path, render(data.document(self._runs)))
+        write_whole(path, render(data.document(self._runs)))
         self._written.append(f"{kind.upper()} report: {path}")
 
     # pytest prints its FAILURES in a wrapper of this hook, so this one must be outside that.

@@ -1,4 +1,4 @@
-"""The JSON report: its form, and writing and reading it.
+"""The JSON report: its form, its text, and reading it back.
 
 The plugin and the commands turn each result into a run here, and every report is made from runs.
 A key may be added but never renamed or removed, since stored reports must go on opening.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import platform
 import sys
 from dataclasses import asdict
@@ -94,28 +93,6 @@ def test_of(run: Json) -> str:
 
 def document(runs: list[Json]) -> Json:
     return {"schema": SCHEMA, "environment": environment(), "runs": runs}
-
-
-def check_writable(path: Path, option: str, *, folder: bool = False) -> None:
-    """Refuses a bad destination before the run, not after it."""
-    existing = next(each for each in [path, *path.parents] if each.exists())
-    if existing.is_dir() != (folder or existing != path):
-        kind = "a folder" if existing.is_dir() else "a file"
-        raise UsageError(f"{option}: cannot write to {path}, since {existing} is {kind}")
-    if not os.access(existing, os.W_OK):
-        raise UsageError(f"{option}: there is no permission to write to {existing}")
-
-
-def write(path: Path, text: str) -> None:
-    """A reader finds the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # A link or a device, such as /dev/stdout, must not be replaced by a file.
-    if path.is_symlink() or (path.exists() and not path.is_file()):
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-        return
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-    draft.replace(path)
 
 
 def dumps(data: Json) -> str:

@@ -24,7 +24,6 @@ import psutil
 
 from pytest_dataloader.checks import text
 from pytest_dataloader.model.result import Finding, Reproducer
-from pytest_dataloader.report import data
 from pytest_dataloader.repro import bug_report, privacy
 from pytest_dataloader.repro.bug_report import Made
 from pytest_dataloader.repro.candidates import Candidate, CandidateWriter
@@ -33,6 +32,7 @@ from pytest_dataloader.repro.reduce import Reducer, identity
 from pytest_dataloader.repro.verify import run_alone
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import Examined
+from pytest_dataloader.system.files import write_whole
 
 #: Each one costs a new interpreter or two.
 _MOST_CANDIDATES = 8
@@ -143,7 +143,7 @@ def _make(examined: Examined, found: Finding, stem: Path, caller: Caller) -> Mad
             workers=chosen.case.workers,
             start=chosen.case.start,
         )
-        data.write(script, chosen.source)
+        write_whole(script, chosen.source)
     else:
         obstacle = next(iter(writer.obstacles), "the source cannot be written")
         made = Made(kind="none", verified=False, note=_note(obstacle, reducer, secrets))

@@ -1,0 +1,37 @@
+"""Writes an output so that a reader finds the old file or the new one, never a part."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Makes missing folders. A link stays a link, and the file that it points to is replaced."""
+    target = Path(os.path.realpath(path))
+    if path.exists() and (not target.is_file() or _is_our_output(target)):
+        # A device or a stream, such as /dev/stdout, must not be replaced by a file.
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as stream:
+            stream.write(text)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # The draft does not take the target's name, which may be as long as a name can be.
+    draft = target.with_name(f".dataloader-{os.urandom(6).hex()}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_our_output(file: Path) -> bool:
+    """Whether this process's standard output or error is redirected to the file."""
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), file.stat()):
+                return True
+    return False
