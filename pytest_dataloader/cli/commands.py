@@ -90,6 +90,8 @@ def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> l
                 reproduce(examined, name, repro, Path.cwd(), caller)
         examined.result.nodeid = f"{name}[{cell.id}]"
         runs.append(data.run_of(examined.result, name, settings.ranks))
+    if not runs:
+        raise UsageError("every cell was skipped, so nothing was checked")
     return runs
 
 
@@ -155,4 +157,4 @@ def compare(args: Namespace) -> int:
         print(data.dumps(asdict(compared)), end="")
     else:
         print(compared.markdown() if args.markdown else compared.text())
-    return bool(compared.regressions)
+    return not compared.passed

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pytest_dataloader.model.codes import CODES
 from pytest_dataloader.model.errors import UsageError, suggest
-from pytest_dataloader.model.units import parse_size
+from pytest_dataloader.model.units import KIB, parse_size
 
 T = TypeVar("T")
 Parser = Callable[[object], T]
@@ -61,9 +61,27 @@ def _seconds(value: object) -> float:
     return seconds
 
 
+def _limit(value: object) -> int:
+    size = parse_size(value)
+    # Memory is given out in pages, so a bare number below one page has lost its unit.
+    if size < 4 * KIB and not _word(value)[-1].isalpha():
+        raise ValueError(
+            f"has no unit, so it means {size} bytes. Write {size}M, {size}G or {size}B"
+        )
+    return size
+
+
+def _cuda_mode(value: object) -> str:
+    # An ini file gives the text "false" where TOML and markers give False.
+    if not value or _BOOLEANS.get(_word(value)) is False:
+        return "off"
+    return choice("a CUDA mode", ("auto", "simulate", "off"))(value)
+
+
 def _module(value: object) -> str:
     name = str(value).strip()
-    if not all(part.isidentifier() for part in name.split(".")):
+    is_dotted_name = all(part.isidentifier() for part in name.split("."))
+    if not is_dotted_name or _word(name) in ("true", "false", "none"):
         raise ValueError("is not a module name, such as pandas or PIL.Image")
     return name
 
@@ -78,7 +96,7 @@ def _list_of(parse: Parser[T], *, may_be_empty: bool = False) -> Parser[tuple[T,
         if isinstance(value, set | frozenset):
             items = sorted(value, key=str)
         words = [word for item in items for word in str(item).replace(",", " ").split()]
-        if may_be_empty and [_word(word) for word in words] in ([], ["none"]):
+        if may_be_empty and [_word(word) for word in words] in ([], ["none"], ["false"]):
             return ()
         if not words:
             raise ValueError("is empty. Give one value, or several with commas between them")
@@ -97,7 +115,7 @@ def _setting(default: T, parse: Parser[Any], form: str, meaning: str) -> T:
     return field(default=default, metadata={"parse": parse, "form": form, "meaning": meaning})
 
 
-_SIZE = _or_none(parse_size)
+_SIZE = _or_none(_limit)
 
 
 @dataclass(frozen=True)
@@ -184,7 +202,7 @@ class Settings:
     )
     cuda: str = _setting(
         "auto",
-        lambda value: choice("a CUDA mode", ("auto", "simulate", "off"))(value or "off"),
+        _cuda_mode,
         "MODE",
         "auto, simulate (torch.cuda.is_available() is true) or off (default: auto)",
     )

@@ -25,16 +25,24 @@ class Row:
     entries: list[str]
     changes: list[str]
     regression: bool
+    #: The columns that lack this run, although the column before has it.
+    gone_from: list[str]
 
 
 @dataclass(frozen=True)
 class Comparison:
     columns: list[str]
     rows: list[Row]
+    #: Why a report could not be judged at all. That is no pass.
+    gaps: list[str]
 
     @property
     def regressions(self) -> int:
         return sum(row.regression for row in self.rows)
+
+    @property
+    def passed(self) -> bool:
+        return not (self.regressions or self.gaps)
 
     def _table(self) -> list[list[str]]:
         table = [["test", *self.columns, "change"]]
@@ -45,15 +53,22 @@ class Comparison:
 
     def _total(self) -> str:
         changed = sum(bool(row.changes) for row in self.rows)
-        return f"{len(self.rows)} runs compared: {changed} changed, {self.regressions} regressed"
+        total = f"{len(self.rows)} runs compared: {changed} changed, {self.regressions} regressed"
+        gone = sum(bool(row.gone_from) for row in self.rows)
+        return f"{total}, {gone} gone" if gone else total
+
+    def _notes(self) -> list[str]:
+        gone = [f"gone from {column}: {row.test}" for row in self.rows for column in row.gone_from]
+        return [*gone, *(f"NO PASS: {gap}" for gap in self.gaps)]
 
     def text(self) -> str:
-        return "\n".join([*aligned(self._table()), "", self._total()])
+        return "\n".join([*aligned(self._table()), "", self._total(), *self._notes()])
 
     def markdown(self) -> str:
         head, *body = [[_escaped(entry) for entry in row] for row in self._table()]
         lines = [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body]]
-        return "\n".join([*lines, "", self._total()])
+        notes = [f"- {_escaped(note)}" for note in self._notes()]
+        return "\n".join([*lines, "", self._total(), *notes])
 
 
 def _escaped(text: str) -> str:
@@ -79,14 +94,16 @@ def _entry(run: Json | None) -> str:
     return f"{verdict(run)}, {show_size(run['shm']['peak'])}"
 
 
-def _row(test: str, runs: Sequence[Json | None]) -> Row:
+def _row(test: str, runs: Sequence[Json | None], columns: Sequence[str]) -> Row:
     known = [run for run in runs if run]
     steps = [_change(before, after) for before, after in itertools.pairwise(known)]
     changes = list(dict.fromkeys(change for change, _ in steps if change))
     if len(known) < len(runs):
         changes.append("not in every report")
     regression = any(is_worse for _, is_worse in steps)
-    return Row(test, [_entry(run) for run in runs], changes, regression)
+    neighbours = zip(itertools.pairwise(runs), columns[1:], strict=True)
+    gone_from = [column for (before, after), column in neighbours if before and not after]
+    return Row(test, [_entry(run) for run in runs], changes, regression, gone_from)
 
 
 def _by_name(runs: Sequence[Json]) -> dict[str, Json]:
@@ -112,9 +129,22 @@ def _columns(reports: Sequence[tuple[str, Json]]) -> list[str]:
     return columns
 
 
+def _gaps(files: Sequence[str], tables: Sequence[dict[str, Json]]) -> list[str]:
+    gaps = []
+    earlier: set[str] = set()
+    for file, table in zip(files, tables, strict=True):
+        if not table:
+            gaps.append(f"{file} holds no runs")
+        elif earlier and earlier.isdisjoint(table):
+            gaps.append(f"{file} has no run in common with an earlier report")
+        earlier.update(table)
+    return gaps
+
+
 def compare(reports: Sequence[tuple[str, Json]]) -> Comparison:
     """`reports` are pairs of a file's name and its content, oldest first."""
     tables = [_by_name(report["runs"]) for _, report in reports]
     names = sorted({name for table in tables for name in table})
-    rows = [_row(name, [table.get(name) for table in tables]) for name in names]
-    return Comparison(_columns(reports), rows)
+    columns = _columns(reports)
+    rows = [_row(name, [table.get(name) for table in tables], columns) for name in names]
+    return Comparison(columns, rows, _gaps([file for file, _ in reports], tables))

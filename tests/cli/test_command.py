@@ -110,6 +110,11 @@ def test_the_fixture_sizes_its_cell_with_the_datasets_tensors(dl):
         (["check", "absent:f"], "No module named"),
         (["check", "json:lods"], "did you mean 'loads'"),
         (["size", "json:loads", "--shm=big"], "--shm: 'big' is not a size"),
+        (["check", "json:loads", "--shm=256"], "has no unit"),
+        (["check", "json:loads", "--repro=true"], "--repro: 'true' is not a path"),
+        (["check", "json:loads", "--html=" + "x" * 300], "too long"),
+        (["script", "--html=out", "--repro=./out", "t.py"], "--html and --repro both name"),
+        (["script", "--html", "t.py", "other.py"], "names a Python file"),
         (["script", "absent.py"], "there is no script"),
         (["compare", "one.json"], "two or more"),
     ],
@@ -119,6 +124,13 @@ def test_wrong_usage_is_one_line_and_exit_code_2(capfd, monkeypatch, args, words
     assert main(args) == 2
     (line,) = capfd.readouterr().err.splitlines()
     assert words in line
+
+
+def test_outputs_go_to_the_home_folder(command, project):
+    result = command("check", "pkg.data:blocks", "--start=main", "--no-confirm", "--html=~/r.html")
+    # pytester makes its folder the home folder.
+    assert result.ret == 0 and (project.path / "r.html").exists()
+    assert not (project.path / "~").exists()
 
 
 def test_help_has_examples(capsys):

@@ -70,3 +70,12 @@ def test_an_id_names_what_the_settings_chose(values, ids):
 def test_a_misspelling_gets_a_suggestion(values, words):
     with pytest.raises(UsageError, match=f"did you mean {words}"):
         Settings().updated(values)
+
+
+@pytest.mark.parametrize("name", ["shm", "memory", "worker_memory"])
+@pytest.mark.parametrize("value", [256, "256"])
+def test_a_forgotten_unit_gets_a_hint(name, value):
+    with pytest.raises(UsageError, match="256 bytes. Write 256M, 256G or 256B"):
+        Settings().updated({name: value})
+    for fix, size in (("256M", 2**28), ("256G", 2**38), ("256B", 256)):
+        assert getattr(Settings().updated({name: fix}), name) == size

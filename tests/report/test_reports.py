@@ -95,6 +95,30 @@ def test_a_regression_fails_and_its_cure_does_not(compare, change, word):
     assert status == 0 and "1 changed, 0 regressed" in text
 
 
+@pytest.mark.parametrize("options", [[], ["--markdown"]])
+def test_a_run_that_has_gone_is_named(compare, options):
+    def renamed(run):
+        run["test"] = "renamed"
+
+    status, text = compare(renamed, *options, backwards=True)
+    (gone,) = [line for line in text.splitlines() if "gone from torch 2." in line]
+    assert status == 0 and ": renamed " in gone and "0 regressed, 1 gone" in text
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("kept", "words"), [(0, "holds no runs"), (1, "no run in common")])
+def test_a_report_with_nothing_to_compare_is_no_pass(tmp_path, capsys, kept, words, order):
+    report = data.read(STORED)
+    report["runs"] = [{**run, "test": "other"} for run in report["runs"][:kept]]
+    (tmp_path / "new.json").write_text(json.dumps(report))
+    files = [str(STORED), str(tmp_path / "new.json")][::order]
+    assert main(["compare", *files]) == 1
+    assert words in capsys.readouterr().out.splitlines()[-1]
+    assert main(["compare", *files, "--json"]) == 1
+    (gap,) = json.loads(capsys.readouterr().out)["gaps"]
+    assert words in gap
+
+
 def test_markdown_keeps_names_as_text(compare):
     status, text = compare(lambda run: run.update(test=HOSTILE), "--markdown")
     assert status == 0 and "| --- |" in text and r"\</script\>\|\`" in text
