@@ -75,7 +75,7 @@ def test_a_misspelling_gets_a_suggestion(values, words):
 @pytest.mark.parametrize("name", ["shm", "memory", "worker_memory"])
 @pytest.mark.parametrize("value", [256, "256"])
 def test_a_forgotten_unit_gets_a_hint(name, value):
-    with pytest.raises(UsageError, match="256 bytes. Write 256M, 256G or 256B"):
+    with pytest.raises(UsageError, match=r"256 bytes\. Write 256M, 256G or 256B"):
         Settings().updated({name: value})
     for fix, size in (("256M", 2**28), ("256G", 2**38), ("256B", 256)):
         assert getattr(Settings().updated({name: fix}), name) == size
