@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -12,6 +11,9 @@ class UsageError(ValueError):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a sentence about an unknown word: the nearest known one, then all of them."""
+    # Every pytest run imports this module, and few misspell a word.
+    import difflib
+
     names = list(known)
     near = difflib.get_close_matches(word, names, n=1)
     guess = f"did you mean {near[0]!r}? " if near else ""

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from pytest_dataloader.model.codes import CODES
 from pytest_dataloader.model.errors import UsageError, suggest
-from pytest_dataloader.model.units import KIB, parse_size
 
 T = TypeVar("T")
 Parser = Callable[[object], T]
@@ -62,6 +61,9 @@ def _seconds(value: object) -> float:
 
 
 def _limit(value: object) -> int:
+    # Every pytest run imports this module, and few give a size.
+    from pytest_dataloader.model.units import KIB, parse_size
+
     size = parse_size(value)
     # Memory is given out in pages, so a bare number below one page has lost its unit.
     if size < 4 * KIB and not _word(value)[-1].isalpha():

@@ -6,6 +6,8 @@ beats an ini key.
 
 from __future__ import annotations
 
+import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ _OUTPUTS = {
     "repro": ("DIR", "write a reduced reproducer and a bug report for each fault"),
 }
 _AUDIT = "check every DataLoader that the tests iterate"
+_NAMES = (*DECLARED, *_OUTPUTS, "audit")
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -29,18 +32,8 @@ def declare(parser: pytest.Parser) -> None:
         kind: dict[str, Any] = {"metavar": form}
         if name in (*FLAGS, "audit"):
             kind = {"action": "store_const", "const": True}
-        group.addoption(option_name(name, "--dl-"), dest=f"dl_{name}", help=meaning, **kind)
-        parser.addini(f"dl_{name}", meaning, default=None)
-
-
-def _ini(config: pytest.Config, key: str) -> object:
-    try:
-        value = config.getini(key)
-    except (TypeError, pytest.UsageError):
-        # pytest 9 wants a string here, but a number or a list in TOML is as good.
-        raw = (getattr(config, "_inicfg", None) or config.inicfg)[key]
-        value = getattr(raw, "value", raw)
-    return None if value == "" else value
+        group.addoption(_as_option(name), dest=f"dl_{name}", help=meaning, **kind)
+        parser.addini(_as_ini_key(name), meaning, default=None)
 
 
 class Configured(NamedTuple):
@@ -54,34 +47,105 @@ class Configured(NamedTuple):
 
     @classmethod
     def from_config(cls, config: pytest.Config) -> Configured:
-        names = [*DECLARED, *_OUTPUTS, "audit"]
-        ini = {n: value for n in names if (value := _ini(config, f"dl_{n}")) is not None}
-        given = {n: value for n in names if (value := config.getoption(f"dl_{n}")) is not None}
-        outputs = {n: config.rootpath / str(ini.pop(n)) for n in _OUTPUTS if n in ini}
-        outputs |= {n: config.invocation_params.dir / given.pop(n) for n in _OUTPUTS if n in given}
-        written = ini.pop("audit", False)
         try:
-            audit = given.pop("audit", False) or boolean(written)
-        except ValueError as error:
-            raise pytest.UsageError(f"dl_audit: {written!r} {error}") from None
-        try:
-            settings = Settings().updated(ini, "dl_{}".format)
-            settings = settings.updated(given, lambda name: option_name(name, "--dl-"))
-            _refuse_the_impossible(settings, outputs)
+            in_file, given = _ini_keys(config), _options(config)
+            settings = Settings().updated(_settings_among(in_file), _as_ini_key)
+            settings = settings.updated(_settings_among(given), _as_option)
+            _refuse_an_impossible_backend(settings)
+            outputs = _outputs(config, in_file, given)
+            audit = "audit" in given or _audit_in(in_file)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
-        return cls(settings, given, outputs, audit)
+        return cls(settings, _settings_among(given), outputs, audit)
 
 
-def _refuse_the_impossible(settings: Settings, outputs: dict[str, Path]) -> None:
+def _as_ini_key(name: str) -> str:
+    return f"dl_{name}"
+
+
+def _as_option(name: str) -> str:
+    return option_name(name, "--dl-")
+
+
+def _ini_keys(config: pytest.Config) -> dict[str, object]:
+    with warnings.catch_warnings():
+        # pytest 9.2 warns of a TOML list, which `filterwarnings = error` would make fatal.
+        warnings.simplefilter("ignore", pytest.PytestDeprecationWarning)
+        values = {name: _ini_value(config, name) for name in _NAMES}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _ini_value(config: pytest.Config, name: str) -> object:
+    key = _as_ini_key(name)
+    try:
+        value = config.getini(key)
+    except (TypeError, pytest.UsageError):
+        # pytest 9 wants a string here, but a number or a list in TOML is as good.
+        raw = (getattr(config, "_inicfg", None) or config.inicfg)[key]
+        value = getattr(raw, "value", raw)
+    is_toml = config.inipath is not None and config.inipath.suffix == ".toml"
+    if isinstance(value, str) and not is_toml:
+        from pytest_dataloader.model.ini_text import meaning_of
+
+        value = meaning_of(value, key, is_path=name in _OUTPUTS)
+    return None if value == "" else value
+
+
+def _options(config: pytest.Config) -> dict[str, object]:
+    values = {name: config.getoption(f"dl_{name}") for name in _NAMES}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _settings_among(values: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in values.items() if name in DECLARED}
+
+
+def _audit_in(in_file: dict[str, object]) -> bool:
+    written = in_file.get("audit", False)
+    try:
+        return boolean(written)
+    except ValueError as error:
+        raise UsageError(f"dl_audit: {written!r} {error}") from None
+
+
+def _refuse_an_impossible_backend(settings: Settings) -> None:
     if settings.shm_backend != "auto":
         from pytest_dataloader.system import shm
 
         shm.choose(settings.shm_backend)
-    for name, path in outputs.items():
-        from pytest_dataloader.model.output_paths import output_path
 
-        output_path(path, f"--dl-{name}", path.parent, folder=name == "repro")
+
+def _outputs(
+    config: pytest.Config, in_file: dict[str, object], given: dict[str, object]
+) -> dict[str, Path]:
+    """An option is relative to the working folder, and an ini key to pytest's root folder."""
+    asked = [name for name in _OUTPUTS if name in given or name in in_file]
+    if not asked:
+        return {}
+    from pytest_dataloader.model.output_paths import output_path, refuse_overlap
+
+    outputs = {}
+    files = _pytests_own_outputs(config)
+    folders: dict[str, Path] = {}
+    for name in asked:
+        if name in given:
+            value, spelled, base = given[name], _as_option(name), config.invocation_params.dir
+        else:
+            value, spelled, base = in_file[name], _as_ini_key(name), config.rootpath
+        is_folder = name == "repro"
+        if path := output_path(value, spelled, base, folder=is_folder):
+            outputs[name] = path
+            (folders if is_folder else files)[spelled] = path
+    refuse_overlap(files, folders)
+    return outputs
+
+
+def _pytests_own_outputs(config: pytest.Config) -> dict[str, Path]:
+    """The JUnit report, at the path where pytest will write it."""
+    if not (typed := config.getoption("xmlpath", None)):
+        return {}
+    expanded = os.path.expanduser(os.path.expandvars(typed))
+    return {"--junitxml": config.invocation_params.dir / expanded}
 
 
 CONFIGURED = pytest.StashKey[Configured]()
@@ -111,7 +175,7 @@ def overrides(node: Any) -> list[str]:
     for name, value in marker_values(node).items():
         differs = getattr(settings, name) != getattr(configured.settings, name)
         if differs and name in configured.given:
-            option = f"{option_name(name, '--dl-')}={configured.given[name]}"
+            option = f"{_as_option(name)}={configured.given[name]}"
             notes.append(f"the marker's {name}={value} overrides {option}")
     return notes
 

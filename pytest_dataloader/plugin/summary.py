@@ -7,6 +7,7 @@ use.
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,16 @@ import pytest
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.plugin.options import CONFIGURED, uses_dl
 from pytest_dataloader.plugin.stash import TERMINAL, runs_on
+
+#: With these options pytest only lists things, so a stored report must stay as it is.
+_MODES_THAT_RUN_NO_TEST = (
+    "collectonly",
+    "setuponly",
+    "setupplan",
+    "showfixtures",
+    "show_fixtures_per_test",
+    "cacheshow",
+)
 
 
 class Summary:
@@ -47,6 +58,8 @@ class Summary:
 
         settings = self._configured.settings
         backend, why = shm.choose(settings.shm_backend)
+        if backend == "emulated":
+            backend = _emulated_as_far_as_known(settings)
         words = [f"torch {installed('torch')}", f"shm backend {backend}"]
         if settings.shm:
             words.append(f"shm {show_size(settings.shm)}")
@@ -71,12 +84,14 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._audit_failures() and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if any(session.config.getoption(mode, False) for mode in _MODES_THAT_RUN_NO_TEST):
+            return
         for kind in ("json", "html"):
             if path := self._configured.outputs.get(kind):
                 try:
                     self._write_report(kind, path)
                 except OSError as error:
-                    self._written.append(f"could not write {path}: {error}")
+                    self._written.append(f"could not write {path}: {error.strerror}")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def _write_report(self, kind: str, path: Path) -> None:
@@ -122,3 +137,16 @@ class Summary:
             cell = f"[{run['cell']['id']}]"
             terminalreporter.write_sep("_", f"audit: {run['test']} {cell}", red=True, bold=True)
             terminalreporter.write_line(repeats.text_of(run, cell) or "\n\n".join(run["caveats"]))
+
+
+def _emulated_as_far_as_known(settings: Settings) -> str:
+    """The emulated backend needs hooks in torch, and a header is not worth importing torch for."""
+    if "torch" not in sys.modules:
+        return "emulated (if torch allows)"
+    from pytest_dataloader.compat import torch_internals
+
+    if torch_internals.can_watch_sharing():
+        return "emulated"
+    if settings.shm_backend == "auto":
+        return "estimated (this torch does not allow emulated)"
+    return "none (this torch does not allow emulated)"

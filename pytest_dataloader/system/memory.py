@@ -1,4 +1,4 @@
-"""Reads processes' memory, and estimates which of a dataset's attributes take it."""
+"""Reads how much memory a process uses, and how much an interpreter with only torch takes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Passes what a run's processes print on to the test's own streams."""
+"""Sends what a run's processes print to files in the run's folder, and flushes their streams."""
 
 from __future__ import annotations
 
