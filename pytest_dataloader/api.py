@@ -22,6 +22,8 @@ def run(
     before_epoch: Callable[[Any, int], object] | None = None,
     step: Callable[[Any], object] | None = None,
     keep: int = 0,
+    sample_id: Callable[[Any], object] | None = None,
+    each_sample: Callable[[Any], object] | None = None,
     **settings: Any,
 ) -> list[Result]:
     """Runs every cell, and returns the results whatever they hold."""
@@ -30,7 +32,8 @@ def run(
     from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.runner.cell import examine
 
-    job, caller = Job(source, dict(loader_args or {}), before_epoch, step, keep), Caller()
+    job = Job(source, dict(loader_args or {}), before_epoch, step, keep, sample_id, each_sample)
+    caller = Caller()
     return [examine(job, cell, chosen, caller).result for cell in cells_of(chosen)]
 
 
@@ -41,11 +44,22 @@ def check(
     before_epoch: Callable[[Any, int], object] | None = None,
     step: Callable[[Any], object] | None = None,
     keep: int = 0,
+    sample_id: Callable[[Any], object] | None = None,
+    each_sample: Callable[[Any], object] | None = None,
     **settings: Any,
 ) -> list[Result]:
     """Runs every cell, and raises `LoaderFailure` for the first that has a finding."""
     __tracebackhide__ = True
-    results = run(source, loader_args, before_epoch=before_epoch, step=step, keep=keep, **settings)
+    results = run(
+        source,
+        loader_args,
+        before_epoch=before_epoch,
+        step=step,
+        keep=keep,
+        sample_id=sample_id,
+        each_sample=each_sample,
+        **settings,
+    )
     for result in results:
         if not result.ok:
             raise LoaderFailure(result)

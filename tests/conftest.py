@@ -49,7 +49,8 @@ def run():
     """Runs one cell through the library, and returns its result."""
 
     def run_one(source, start="fork", settings=None, **arguments):
-        own = {k: arguments.pop(k) for k in ("before_epoch", "step", "keep") if k in arguments}
+        names = ("before_epoch", "step", "keep", "sample_id", "each_sample")
+        own = {name: arguments.pop(name) for name in names if name in arguments}
         chosen = {"start": start, "spawn": "warm", **(settings or {})}
         (result,) = pytest_dataloader.run(source, arguments, **own, **chosen)
         return result

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import signal
 
-from pytest_dataloader.checks import faults, text
+from pytest_dataloader.checks import faults, provenance, text
 from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
@@ -43,12 +43,14 @@ def crash(trace: Trace) -> Finding | None:
         f"{text.process(state.worker)} died with {text.exit_status(state.code)} "
         f"while {text.doing(trace, state)}",
         text.last_stack(state),
+        provenance.evidence(state.sample),
         fix,
         indices=list(state.indices),
         worker=text.worker_of(state.worker),
         _request=state.request,
         _place=state.place,
         _status=state.code,
+        **provenance.facts(state.sample),
     )
     if fix == _NATIVE_FIX:
         found._record_fix = fix

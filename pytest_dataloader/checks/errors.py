@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_dataloader.checks import faults, text
+from pytest_dataloader.checks import faults, provenance, text
 from pytest_dataloader.checks.fixes import errors as fixes
 from pytest_dataloader.checks.registry import on_trace
-from pytest_dataloader.checks.scope import say_scope as say_scope
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import ErrorInfo
@@ -51,8 +50,11 @@ def raised(trace: Trace) -> Finding | None:
 def _reached_loop(error: ErrorInfo, trace: Trace) -> bool:
     """Whether the place that raised is in what the loop caught, as a frame or in torch's text."""
     frames = [frame for frame in error.frames if origin_of(frame.file) != "plugin"]
-    if not trace.surfaced or not frames:
+    if not trace.surfaced:
         return False
+    if not frames:
+        # The plugin raised it, for an `each_sample` that returned False.
+        return any(error.message in each.message for each in _caught(trace))
     raiser = frames[-1]
     quoted = f'File "{raiser.file}", line {raiser.line}'
     return any(raiser in each.frames or quoted in each.message for each in _caught(trace))
@@ -86,6 +88,8 @@ def _sentence(trace: Trace, failure: Failure) -> str:
         Phase.INIT: "worker_init_fn",
         Phase.SAMPLER: "the sampler",
     }[failure.phase]
+    if failure.in_hooks:
+        who = f"sample_id or each_sample, given {who},"
     return f"{who} raised {failure.error.type} in {text.process(failure.place.worker)}"
 
 
@@ -98,6 +102,8 @@ def _facts(trace: Trace, failure: Failure) -> dict[str, Any]:
         "_reached": _reached_loop(failure.error, trace),
         "_request": failure.request,
         "_place": failure.place,
+        "_in_hooks": failure.in_hooks,
+        **provenance.facts(failure.sample),
     }
     if failure.phase == Phase.INIT:
         facts["without_workers"] = False
@@ -117,6 +123,7 @@ def _as_raised(trace: Trace, failure: Failure) -> Finding:
         _sentence(trace, failure),
         text.traceback(failure.error),
         failure.odd,
+        provenance.evidence(failure.sample),
         _why_unseen(trace, failure.error),
         *fix,
         **facts,
@@ -147,6 +154,7 @@ def _taken_for_the_end(trace: Trace, failure: Failure) -> Finding:
         trace,
         f"{_sentence(trace, failure)}, which the loop takes for the end of the epoch",
         text.traceback(failure.error),
+        provenance.evidence(failure.sample),
         arrived,
         *fixes.FOR_STOP_ITERATION,
         **_facts(trace, failure),
@@ -165,6 +173,7 @@ def _lost(trace: Trace, failure: Failure) -> Finding:
         trace,
         f"{_sentence(trace, failure)}, and the code around the loader {did} it",
         text.traceback(failure.error),
+        provenance.evidence(failure.sample),
         *seen,
         *fixes.FOR_LOST_TRACEBACK,
         **_facts(trace, failure),

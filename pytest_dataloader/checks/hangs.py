@@ -5,7 +5,7 @@ A lost batch and a dead worker also stall the loop, so their checks come before 
 
 from __future__ import annotations
 
-from pytest_dataloader.checks import text
+from pytest_dataloader.checks import provenance, text
 from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
@@ -32,12 +32,14 @@ def hang(trace: Trace) -> Finding | None:
         f"no progress for {waited}: {text.process(first.worker)} is stuck "
         f"{text.doing(trace, first)}",
         *(_stack_of(trace, state) for state in stuck[:_MOST_STACKS]),
+        provenance.evidence(first.sample),
         "Fix: Find what the last frame waits for. A timeout on that wait turns the hang into an "
         "error that can be handled. If it is only slow, raise the `stall` setting.",
         indices=list(first.indices),
         worker=text.worker_of(first.worker),
         _request=first.request,
         _place=first.place,
+        **provenance.facts(first.sample),
     )
 
 

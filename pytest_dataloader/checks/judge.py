@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_dataloader.checks import evidence, registry, text
+from pytest_dataloader.checks import evidence, provenance, registry, text
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.codes import MEMORY
 from pytest_dataloader.model.result import Finding
@@ -56,6 +56,7 @@ def silent_faults(
             for found in filter(None, check.compare(real, extra_runs, caveats)):
                 found.basis, found.surfaced_as = "compared", "no error"
                 found.without_workers = bool(found.without_workers)
+                provenance.name_indices(found, real)
                 yield found
         except evidence.Inconclusive as reason:
             caveats.append(f"samples were not fully compared: {reason}")

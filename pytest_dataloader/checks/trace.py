@@ -16,7 +16,13 @@ from pytest_dataloader.protocol.batches import Batch, ShmFull, ShmUse, TensorInf
 from pytest_dataloader.protocol.faults import CudaUse, Failure, ProcessState
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import LoaderInfo, Note, PassDone
-from pytest_dataloader.protocol.samples import Attributes, Generators, Samples, SharedOffsets
+from pytest_dataloader.protocol.samples import (
+    Attributes,
+    Generators,
+    SampleIds,
+    Samples,
+    SharedOffsets,
+)
 from pytest_dataloader.protocol.usage import MemoryTotal, MemoryUse, SamplerCost
 
 #: The batches kept. A fault's cause is among the last ones, and a run may have millions.
@@ -24,7 +30,7 @@ RECENT_BATCHES = 2000
 #: More points than this add nothing to a plot.
 TIMELINE_POINTS = 400
 
-_Recorded = TypeVar("_Recorded", Samples, Generators, Attributes)
+_Recorded = TypeVar("_Recorded", Samples, SampleIds, Generators, Attributes)
 
 
 @dataclass
@@ -81,6 +87,7 @@ class Trace:
     timeline: list[tuple[float, int]] = field(default_factory=list)
 
     samples: list[Samples] = field(default_factory=list)
+    ids: list[SampleIds] = field(default_factory=list)
     generators: list[Generators] = field(default_factory=list)
     attributes: list[Attributes] = field(default_factory=list)
     shared_offsets: tuple[str, ...] = ()
@@ -99,6 +106,10 @@ class Trace:
     @property
     def delivered(self) -> int:
         return self.batches_from.total()
+
+    @property
+    def working_seconds(self) -> float:
+        return self.seconds - (self.stalled_for or 0)
 
     @property
     def bus_errors(self) -> list[ProcessState]:
@@ -171,6 +182,7 @@ class Trace:
             self,
             current=loader,
             samples=own(self.samples),
+            ids=own(self.ids),
             generators=own(self.generators),
             attributes=own(self.attributes),
         )
@@ -242,6 +254,7 @@ _LISTS: dict[type, str] = {
     ShmFull: "shm_full",
     CudaUse: "cuda",
     Samples: "samples",
+    SampleIds: "ids",
     Generators: "generators",
     Attributes: "attributes",
 }

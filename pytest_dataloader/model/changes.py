@@ -116,6 +116,13 @@ CHANGES = (
     ),
     Change(
         "tap",
+        "child.taps.trail:Trail",
+        "An audit hook hears which files a read opens, so that a finding can name them.",
+        "test_a_finding_names_the_record_and_the_file",
+        "A file that native code opens is named only after an error whose frames hold its path.",
+    ),
+    Change(
+        "tap",
         "objects.fingerprints:fingerprints_of",
         "Fingerprints show silent faults. They read a sample's state, and call none of its "
         "methods.",

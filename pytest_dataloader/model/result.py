@@ -50,6 +50,12 @@ class Finding:
     #: "observed": plain torch fails too. "compared": runs differ. "predicted": it was simulated
     #: or estimated.
     basis: str = "observed"
+    #: The files that were opened for the sample at fault.
+    files: list[str] = field(default_factory=list)
+    #: What `sample_id` calls the samples at fault.
+    ids: list[str] = field(default_factory=list)
+    #: It was raised by `sample_id` or `each_sample`, so the plain loop does not meet it.
+    _in_hooks: bool = field(default=False, repr=False)
     _error: ErrorInfo | None = field(default=None, repr=False)
     #: Whether the original traceback of `_error` reached the training loop.
     _reached: bool = field(default=False, repr=False)

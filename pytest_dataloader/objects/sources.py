@@ -102,8 +102,9 @@ def check_job(job: Job) -> None:
             )
         if name not in known:
             raise UsageError(f"{name!r} is not an argument of DataLoader; {suggest(name, known)}")
-    for name, callback in (("before_epoch", job.before_epoch), ("step", job.step)):
-        if callback is not None and not callable(callback):
+    for name in ("before_epoch", "step", "sample_id", "each_sample"):
+        callback = getattr(job, name)
+        if not (callback is None or callable(callback) or isinstance(callback, Target)):
             raise UsageError(f"{name} must be a function, not {safe_repr(callback)}")
     if type(job.keep) is not int or job.keep < 0:
         raise UsageError(f"keep must be a number of batches, such as 2, not {safe_repr(job.keep)}")

@@ -47,11 +47,13 @@ class LoaderFixture:
         before_epoch: Callable[[Any, int], object] | None = None,
         step: Callable[[Any], object] | None = None,
         keep: int = 0,
+        sample_id: Callable[[Any], object] | None = None,
+        each_sample: Callable[[Any], object] | None = None,
         **loader_args: Any,
     ) -> Result:
         """Runs this cell, and returns the result whatever it holds."""
         __tracebackhide__ = True
-        return self._run(Job(source, loader_args, before_epoch, step, keep))
+        return self._run(Job(source, loader_args, before_epoch, step, keep, sample_id, each_sample))
 
     def check(
         self,
@@ -60,11 +62,15 @@ class LoaderFixture:
         before_epoch: Callable[[Any, int], object] | None = None,
         step: Callable[[Any], object] | None = None,
         keep: int = 0,
+        sample_id: Callable[[Any], object] | None = None,
+        each_sample: Callable[[Any], object] | None = None,
         **loader_args: Any,
     ) -> Result:
         """Runs this cell, and fails the test on a finding."""
         __tracebackhide__ = True
-        return self._check(Job(source, loader_args, before_epoch, step, keep))
+        return self._check(
+            Job(source, loader_args, before_epoch, step, keep, sample_id, each_sample)
+        )
 
     def script(self, path: str | os.PathLike[str], *args: object) -> Result:
         """Runs an unchanged training script in this cell, and fails the test on a finding."""
@@ -150,4 +156,4 @@ class LoaderFixture:
 
 def _can_debug(job: Job, found: Finding) -> bool:
     """Whether loading again in pytest's own process would stop in the frame that raised."""
-    return found.code in _DEBUGGABLE and not isinstance(job.source, Script)
+    return found.code in _DEBUGGABLE and not (isinstance(job.source, Script) or found._in_hooks)

@@ -13,11 +13,12 @@ import mmap
 import os
 import pickle
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_dataloader.compat.stack_dumps import parse_dump
 from pytest_dataloader.model.places import Frame, Place
+from pytest_dataloader.protocol.faults import Provenance
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.system.descriptors import open_now
 
@@ -25,6 +26,7 @@ SLOTS = 1024
 TRAINER = 0
 _LENGTH = struct.Struct("<I")
 _REQUEST_BYTES = 3900
+_PROVENANCE_BYTES = 4096
 
 
 class Slot(ctypes.Structure):
@@ -52,9 +54,11 @@ class Slot(ctypes.Structure):
                 "pickled",
                 "sent",
                 "request_size",
+                "provenance_size",
             )
         ),
         ("request_bytes", ctypes.c_char * _REQUEST_BYTES),
+        ("provenance_bytes", ctypes.c_char * _PROVENANCE_BYTES),
     ]
 
     def enter(self, phase: Phase) -> None:
@@ -81,6 +85,23 @@ class Slot(ctypes.Structure):
         if position > 0:
             self.warmed = True
         self.ticks += 1
+
+    def note_provenance(self, record: str | None, files: Sequence[str]) -> None:
+        data = "\0".join([record or "", *files]).encode(errors="surrogatepass")
+        self.provenance_size = 0
+        if len(data) <= _PROVENANCE_BYTES:
+            ctypes.memmove(ctypes.addressof(self) + Slot.provenance_bytes.offset, data, len(data))
+            self.provenance_size = len(data)
+
+    def provenance(self) -> Provenance:
+        """Of the sample that is being read."""
+        start = ctypes.addressof(self) + Slot.provenance_bytes.offset
+        data = ctypes.string_at(start, self.provenance_size)
+        try:
+            record, *files = data.decode(errors="surrogatepass").split("\0")
+        except UnicodeDecodeError:  # the process is running, and wrote while we read
+            return Provenance()
+        return Provenance(record or None, tuple(files))
 
     def current(self) -> tuple[Any, tuple[Any, ...]]:
         """The request in hand, and the narrowest known set of indices being worked on."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_dataloader.model.places import ErrorInfo, Frame, Place
 from pytest_dataloader.protocol.progress import Phase
@@ -30,6 +30,16 @@ class Descriptors:
     holder: str | None = None
 
 
+class Provenance(NamedTuple):
+    """Where one sample came from."""
+
+    #: Where its index leads through `Subset` and `ConcatDataset`, as an expression.
+    record: str | None = None
+    files: tuple[str, ...] = ()
+    #: What the user's `sample_id` calls it.
+    id: str | None = None
+
+
 @dataclass(frozen=True)
 class Failure:
     phase: Phase
@@ -45,6 +55,9 @@ class Failure:
     shm_used: int | None = None
     #: A callback's exception, to be raised again in the test.
     pickled: bytes | None = None
+    sample: Provenance | None = None
+    #: It was raised by `sample_id` or `each_sample`, which training does not run.
+    in_hooks: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,3 +82,4 @@ class ProcessState:
     frames: tuple[Frame, ...] = ()
     code: int | None = None
     place: Place = field(default_factory=Place)
+    sample: Provenance | None = None

@@ -36,6 +36,8 @@ class Target:
 
     module: str
     attribute: str
+    #: The keyword arguments that it is called with.
+    arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class Job:
     before_epoch: Callable[[Any, int], object] | None = None
     step: Callable[[Any], object] | None = None
     keep: int = 0
+    #: Each is a function of one sample, or a `Target` that names one.
+    sample_id: Any = None
+    each_sample: Any = None
     surroundings: Surroundings = field(default_factory=Surroundings)
     #: Of the loaders of a source or a script, run only the one with this number.
     only_loader: int | None = None

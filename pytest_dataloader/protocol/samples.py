@@ -36,6 +36,18 @@ class Samples:
     ended: bool = False
 
 
+@dataclass(frozen=True)
+class SampleIds:
+    """What the user's `sample_id` calls the samples of one fetch, in the first epoch."""
+
+    place: Place
+    ids: tuple[str, ...]
+    #: In a map-style dataset: the index of each.
+    indices: tuple[Any, ...] = ()
+    #: The stream has no more, and all of its ids were sent.
+    ended: bool = False
+
+
 class GeneratorHome(NamedTuple):
     """What a fix must know to seed a generator."""
 

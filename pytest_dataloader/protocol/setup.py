@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from pytest_dataloader.model.places import Place
 from pytest_dataloader.protocol.channel import TRAINER
@@ -31,6 +32,8 @@ class ProcessSetup:
     place: Place = field(default_factory=Place)
     #: How this worker was started.
     start: str | None = None
+    #: The trainer's `SampleHooks`, if the user gave `sample_id` or `each_sample`.
+    hooks: Any = None
 
 
 @dataclass(frozen=True)

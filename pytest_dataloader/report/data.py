@@ -44,6 +44,8 @@ def _finding(found: Finding) -> Json:
         "text": found.text,
         "basis": found.basis,
         "indices": _plain(found.indices),
+        "files": found.files,
+        "ids": found.ids,
         "worker": found.worker,
         "surfaced_as": found.surfaced_as,
         "without_workers": found.without_workers,

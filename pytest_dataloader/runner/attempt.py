@@ -45,6 +45,10 @@ def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
         # The script may compute with `len(loader)`, so it gets another run with the true one.
         job = limited_as(job, replace(trace, shortened_lengths=False))
         trace = supervise(job, plan, LAUNCHERS[trace.trainer], caller)
+        trace.caveats.append(
+            f"the script raised {found.surfaced_as} when len(loader) was cut to `batches`, so "
+            "this is a second run, with the true length"
+        )
         found = _diagnose(trace)
     if found and found.code == "worker-crash" and _room_cures_bus_error(job, trace, caller):
         trace.cured_by_room = True
@@ -77,8 +81,7 @@ def limited_as(job: Job, trace: Trace) -> Job:
 
 def short_stall(trace: Trace) -> float:
     """The `stall` for a repeat of this run."""
-    took = trace.seconds - (trace.stalled_for or 0)
-    return min(trace.plan.settings.stall, max(_SHORT_STALL, 2 * took))
+    return min(trace.plan.settings.stall, max(_SHORT_STALL, 2 * trace.working_seconds))
 
 
 def run_fresh(job: Job, plan: Plan, caller: Caller) -> Trace:

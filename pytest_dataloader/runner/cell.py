@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pytest_dataloader.checks import errors, judge
+from pytest_dataloader.checks import judge, scope
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.cell import Cell, why_unavailable
@@ -109,7 +109,7 @@ def _explained(found: Finding, job: Job, trace: Trace, caller: Caller) -> Findin
         found.without_workers = True
     elif trace.loaders and found.without_workers is None and judge.is_tried_alone(found):
         found.without_workers = extra_runs.occurs_without_workers(found)
-    errors.say_scope(found, trace)
+    scope.say_scope(found, trace)
     return found
 
 
@@ -127,7 +127,7 @@ def _silent_faults(job: Job, trace: Trace, caller: Caller, caveats: list[str]) -
             # A later loader's data may depend on the training before it, which is not replayed.
             if in_script and part.current and found.code == "data-mismatch":
                 continue
-            errors.say_scope(found, part)
+            scope.say_scope(found, part)
             yield found
             if found.code not in trace.plan.settings.ignore:
                 return

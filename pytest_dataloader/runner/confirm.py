@@ -39,6 +39,8 @@ def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ru
         return _unable("it would need a real GPU")
     if found and found.basis == "predicted":
         return _unable(f"{found.code} is a prediction, which a plain run here cannot show")
+    if found and found._in_hooks:
+        return _unable("plain torch does not run sample_id or each_sample")
     if not caller.has_time(FRESH_START):
         return _unable("the test's timeout was near")
     try:
@@ -77,10 +79,9 @@ def _plan_for(trace: Trace, found: Finding | None) -> Plan:
     plan = trace.plan
     # The referee sees whole batches, where the taps saw each sample. So it waits for as long as
     # the cell's run took, on top of the time that makes a hang.
-    took = trace.seconds - (trace.stalled_for or 0)
     never_sent = any(failure.phase in (Phase.SEND, Phase.BOOT) for failure in trace.failures)
     may_hang = bool(found) and (never_sent or bool(trace.stalled_for or trace.shm_full))
-    stall = short_stall(trace) if may_hang else plan.settings.stall + took
+    stall = short_stall(trace) if may_hang else plan.settings.stall + trace.working_seconds
     settings = replace(plan.settings, spawn="cold", stall=stall, memory=None, worker_memory=None)
     # Only a mount limits a process that has no taps.
     backend = "tmpfs" if plan.backend == "tmpfs" else None

@@ -110,7 +110,7 @@ class ExtraRuns:
         singles = [each for each in [*again.crashed, *again.stuck] if len(each.indices) == 1]
         if not singles or singles[0].code != state.code:
             return None
-        narrowed = [replace(state, indices=singles[0].indices)]
+        narrowed = [replace(state, indices=singles[0].indices, sample=singles[0].sample)]
         if trace.crashed:
             return replace(trace, crashed=narrowed)
         return replace(trace, stuck=narrowed)

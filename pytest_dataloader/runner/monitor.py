@@ -177,4 +177,5 @@ class Monitor:
         loading = slot.phase in (Phase.FETCH, Phase.COLLATE)
         request, indices = slot.current() if loading else (None, ())
         phase, frames = Phase(slot.phase), self._channel.dumped_stack(number)
-        return ProcessState(slot.worker, phase, indices, request, frames, code, slot.place)
+        sample = slot.provenance() if phase == Phase.FETCH and len(indices) <= 1 else None
+        return ProcessState(slot.worker, phase, indices, request, frames, code, slot.place, sample)

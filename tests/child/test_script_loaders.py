@@ -186,7 +186,9 @@ def test_a_script_that_needs_the_true_length_gets_it(dl, script):
         step % (len(train) // 10)
     """
     result = dl.script(script(body))
-    assert (result.batches, result.caveats) == (3, ["cut short after 3 batches"])
+    rerun, cut = result.caveats
+    assert (result.batches, cut) == (3, "cut short after 3 batches")
+    assert "raised ZeroDivisionError" in rerun and "with the true length" in rerun
 
 
 @pytest.mark.dataloader(batches=3)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pytest_dataloader.checks import stale
 from pytest_dataloader.checks.evidence import ExtraRuns
 from pytest_dataloader.checks.registry import on_extra_runs
-from pytest_dataloader.checks.streams import draws, shares
+from pytest_dataloader.checks.streams import draws, ids, shares
 from pytest_dataloader.checks.streams.runs import Runs
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
@@ -32,7 +32,7 @@ def compare_stream(
 ) -> Iterator[Finding | None]:
     runs = Runs(real, extra_runs)
     yield stale.check(real, runs.reference, extra_runs)
-    yield shares.repeats_and_gaps(runs)
+    yield ids.repeats_and_gaps(runs) if real.ids else shares.repeats_and_gaps(runs)
     yield draws.between_workers(runs)
     yield shares.identical_workers(runs)
     yield draws.between_epochs(runs)

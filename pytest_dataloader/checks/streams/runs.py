@@ -55,6 +55,13 @@ class Runs:
     def again(self, experiment: Experiment, start: str = "main") -> list[Samples]:
         return evidence.fetches(self._run([Pass(0)], experiment, start), 0)
 
+    def whole_epoch(self, *, shaken: bool = False) -> Trace:
+        """A run with no workers, for its ids. It goes on well past what the workers gave."""
+        seed = self.real.plan.settings.seed + evidence.OTHER_SEED if shaken else None
+        experiment = replace(self.same, perturb=shaken)
+        batches = (self.workers + 1) * (len(self.real.ids) + 1)
+        return self._extra_runs.run([Pass(0, seed=seed)], Record(0, 0), experiment, batches=batches)
+
     def shaken(self, start: str) -> list[Samples]:
         """A run in which all that is random comes out differently."""
         seed = self.real.plan.settings.seed + evidence.OTHER_SEED

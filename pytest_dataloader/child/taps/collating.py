@@ -8,23 +8,31 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_dataloader.child.taps import odd_sample
+from pytest_dataloader.child.taps.batch_samples import BatchSamples
 from pytest_dataloader.child.taps.recorder import Recorder
 from pytest_dataloader.child.taps.reporter import Reporter
 from pytest_dataloader.objects import structure
 from pytest_dataloader.protocol.batches import Batch, TensorInfo
+from pytest_dataloader.protocol.faults import Provenance
 from pytest_dataloader.protocol.progress import Phase
 
 
 class CollateTap:
     def __init__(
-        self, reporter: Reporter, recorder: Recorder, collate: Callable[[Any], Any], batched: bool
+        self,
+        reporter: Reporter,
+        recorder: Recorder,
+        samples: BatchSamples,
+        collate: Callable[[Any], Any],
+        batched: bool,
     ) -> None:
-        self._reporter, self._recorder = reporter, recorder
+        self._reporter, self._recorder, self._samples = reporter, recorder, samples
         self._collate, self._batched = collate, batched
         #: The outline of a sample that did collate, to settle a tie between two that differ.
         self._known_good: odd_sample.Outline | None = None
         #: After a failure: a sentence on how one sample differs from the others.
         self.odd: str | None = None
+        self.odd_sample: Provenance | None = None
 
     def collate(self, data: Any, batch: Batch, is_stream: bool, one_by_one: bool) -> Any:
         reporter = self._reporter
@@ -35,6 +43,7 @@ class CollateTap:
         samples = self._samples_in(data, batch)
         if not is_stream:
             self._recorder.add_indexed(samples or [data], whole=not samples)
+            self._samples.add_indexed(samples, batch)
         if samples and reporter.in_worker and reporter.plan.shm_limit:
             _weigh(samples, batch)
         try:
@@ -64,6 +73,7 @@ class CollateTap:
                     self.odd = f"The samples differ from each other: {difference}."
                     return
                 index = batch.indices[position]
+                self.odd_sample = self._samples.provenance_at(position)
                 name = f"Item {index}" if is_stream else f"dataset[{index!r}]"
                 self.odd = f"{name} differs from the rest: {difference}."
 

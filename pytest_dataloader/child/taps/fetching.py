@@ -14,6 +14,8 @@ from typing import Any
 
 from torch.utils.data import Subset, get_worker_info
 
+from pytest_dataloader.child.taps import trail
+from pytest_dataloader.child.taps.batch_samples import BatchSamples
 from pytest_dataloader.child.taps.collating import CollateTap
 from pytest_dataloader.child.taps.recorder import Recorder
 from pytest_dataloader.child.taps.reporter import Reporter, current_reporter
@@ -48,7 +50,7 @@ def _create_fetcher(
     reporter.note_memory_baseline()
     tap = _FetchTap(reporter, dataset, batched, collate)
     # Making the fetcher of a stream calls the dataset's `__iter__`.
-    with tap.reporting():
+    with tap.starting():
         fetcher = real(kind, dataset, batched, tap.collate, *rest)
     tap.attach_to(fetcher)
     return fetcher
@@ -75,7 +77,8 @@ class _FetchTap:
         self._reporter, self._slot = reporter, reporter.slot
         self._dataset, self._batched = dataset, batched
         self._recorder = Recorder(reporter, {"dataset": dataset, "collate_fn": collate}, batched)
-        self._collating = CollateTap(reporter, self._recorder, collate, batched)
+        self._samples = BatchSamples(reporter, dataset)
+        self._collating = CollateTap(reporter, self._recorder, self._samples, collate, batched)
         self._batch = Batch(self._slot.place)
         self._stream: NotingStream | None = None
         self._one_by_one = True
@@ -87,7 +90,7 @@ class _FetchTap:
         self._fetcher, self._real_fetch = fetcher, fetcher.fetch
         fetcher.fetch = self.fetch
         if (iterator := torch_internals.stream_of(fetcher)) is not None:
-            self._stream = NotingStream(iterator, self._slot, self._recorder)
+            self._stream = NotingStream(iterator, self._samples, self._recorder)
         else:
             self._one_by_one = _reads_one_by_one(self._dataset)
 
@@ -101,7 +104,7 @@ class _FetchTap:
         reporter = self._reporter
         request = self._begin(request)
         try:
-            with self.reporting():
+            with self._reporting():
                 data = self._real_fetch(request)
             self._recorder.add_batch(data)
         finally:
@@ -122,15 +125,23 @@ class _FetchTap:
         self._fetches += 1
         batch = self._batch = Batch(self._slot.place)
         self._reporter.sharing.thread.batch = batch
+        self._samples.begin_batch()
         if self._stream:
             self._stream.begin_batch()
             torch_internals.set_stream(self._fetcher, self._stream)
         else:
             batch.request, batch.indices = plain_request(request, self._batched)
-            if self._batched and self._one_by_one:
-                request = NotingIndices(request, self._slot)
         self._slot.note_request(batch.request, batch.indices)
         self._recorder.begin(batch)
+        return request if self._stream else self._noting(request)
+
+    def _noting(self, request: Any) -> Any:
+        if self._batched and self._one_by_one:
+            return NotingIndices(request, self._samples)
+        if len(self._batch.indices) == 1:
+            self._samples.begin_sample(0, self._batch.indices[0])
+        else:
+            self._samples.trail.begin(None)
         return request
 
     def _end(self) -> None:
@@ -139,9 +150,19 @@ class _FetchTap:
             # Between fetches torchdata asks the real iterator for its state.
             torch_internals.set_stream(self._fetcher, self._stream.real)
         self._recorder.end()
+        self._samples.end_batch(self._batch, self._stream is not None)
 
     @contextlib.contextmanager
-    def reporting(self) -> Iterator[None]:
+    def starting(self) -> Iterator[None]:
+        self._samples.trail.begin_item()
+        try:
+            with self._reporting():
+                yield
+        finally:
+            trail.stop()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
         after = Phase.IDLE if self._reporter.in_worker else Phase(self._slot.phase)
         self._slot.enter(Phase.FETCH)
         try:
@@ -156,20 +177,30 @@ class _FetchTap:
 
     def _report(self, error: BaseException) -> None:
         phase, indices = Phase(self._slot.phase), self._batch.indices
+        sample = self._collating.odd_sample
         if phase == Phase.FETCH:
             _, in_hand = self._slot.current()
             indices = in_hand or indices
             if len(indices) > 1:
                 indices = self._find_failing(type(error)) or indices
+            if len(indices) <= 1:
+                sample = self._samples.provenance_of(error)
         self._reporter.report_cuda(None, indices)
         self._reporter.report(
-            phase, error, indices=indices, request=self._batch.request, odd=self._collating.odd
+            phase,
+            error,
+            indices=indices,
+            request=self._batch.request,
+            odd=self._collating.odd,
+            sample=sample,
+            in_hooks=self._samples.is_in_hooks,
         )
 
     def _find_failing(self, kind: type[BaseException]) -> tuple[Any, ...]:
         """`__getitems__` failed for a whole batch, so ask it for each index alone."""
         for index in self._batch.request or ():
             self._slot.ticks += 1
+            self._samples.trail.begin(index)
             try:
                 self._dataset.__getitems__([index])
             except BaseException as error:

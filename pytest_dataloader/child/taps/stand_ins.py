@@ -5,28 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_dataloader.child.taps.batch_samples import BatchSamples
 from pytest_dataloader.child.taps.recorder import Recorder
-from pytest_dataloader.protocol.channel import Slot
 
 
 class NotingIndices(list[Any]):
     """A batch's indices."""
 
-    def __init__(self, indices: Any, slot: Slot) -> None:
+    def __init__(self, indices: Any, samples: BatchSamples) -> None:
         super().__init__(indices)
-        self._slot = slot
+        self._samples = samples
 
     def __iter__(self) -> Iterator[Any]:
         for position, index in enumerate(super().__iter__()):
-            self._slot.note_index(position, index)
+            self._samples.begin_sample(position, index)
             yield index
 
 
 class NotingStream:
     """A stream's iterator. A sample's index is its position in this process's share."""
 
-    def __init__(self, real: Iterator[Any], slot: Slot, recorder: Recorder) -> None:
-        self.real, self._slot, self._recorder = real, slot, recorder
+    def __init__(self, real: Iterator[Any], samples: BatchSamples, recorder: Recorder) -> None:
+        self.real, self._samples, self._recorder = real, samples, recorder
         self._position = self._batch_start = 0
 
     def begin_batch(self) -> None:
@@ -40,12 +40,14 @@ class NotingStream:
         return self
 
     def __next__(self) -> Any:
-        self._slot.note_index(self._position, self._position)
+        self._samples.begin_item(self._position)
         try:
             sample = next(self.real)
         except StopIteration:
             self._recorder.stream_ended()
+            self._samples.stream_ended()
             raise
         self._position += 1
         self._recorder.add_streamed(sample)
+        self._samples.add_item(sample)
         return sample

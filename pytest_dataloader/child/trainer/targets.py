@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import inspect
 import pkgutil
 import traceback
 from dataclasses import replace
+from typing import Any
 
+from pytest_dataloader.child.trainer import factory_arguments
 from pytest_dataloader.model.errors import UsageError, suggest
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.objects import sources
@@ -16,22 +20,41 @@ _MOST_SUGGESTED = 30
 
 
 def resolved(job: Job) -> Job:
-    """The job with its target in hand. Any other job is returned as it is."""
-    target = job.source
-    if not isinstance(target, Target):
+    """The job with its targets in hand. A job that has none is returned as it is."""
+    targets = {name: _find(each) for name, each in vars(job).items() if isinstance(each, Target)}
+    if not targets:
         return job
+    job = replace(job, **targets)
+    sources.check_job(job)
+    return job
+
+
+def _find(target: Target) -> Any:
     _import(target.module)
     try:
-        source = pkgutil.resolve_name(f"{target.module}:{target.attribute}")
+        found = pkgutil.resolve_name(f"{target.module}:{target.attribute}")
     except AttributeError as error:
         public = [name for name in dir(error.obj) if not name.startswith("_")]
         advice = suggest(str(error.name), public[:_MOST_SUGGESTED])
         raise UsageError(f"{target.module} has no {error.name!r}; {advice}") from None
     except ValueError:
         raise UsageError(f"{target.attribute!r} is not the name of a function") from None
-    job = replace(job, source=source)
-    sources.check_job(job)
-    return job
+    return _with_arguments(found, target) if target.arguments else found
+
+
+def _with_arguments(function: Any, target: Target) -> Any:
+    if not sources.is_function(function):
+        raise UsageError(f"--arg needs a function or a class, and {target.attribute} is neither")
+    signature = inspect.signature(function)
+    given = {
+        name: factory_arguments.converted(name, typed, signature.parameters.get(name))
+        for name, typed in target.arguments.items()
+    }
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        raise UsageError(f"--arg does not fit {target.attribute}{signature}: {error}") from None
+    return functools.partial(function, **given)
 
 
 def _import(module: str) -> None:

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from pytest_dataloader.child.taps.install import join_run
 from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.child.taps.sample_hooks import SampleHooks
 from pytest_dataloader.child.trainer import (
     programs,
     repairs,
@@ -76,6 +77,9 @@ class Trainer:
     def _run_source(self) -> None:
         built_in_test = self._is_forked and sources.is_built(self._job.source)
         job = targets.resolved(self._job)
+        if job.sample_id or job.each_sample:
+            hooks = SampleHooks(job.sample_id, job.each_sample)
+            self._reporter.setup = replace(self._reporter.setup, hooks=hooks)
         if self._is_forked:
             repairs.take_over_objects(job.source, built_in_test)
         program = programs.runner_for(job, self._pacer, built_in_test)
