@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.model.settings import DECLARED, Settings, option_name
+from pytest_dataloader.model.setting_help import HELP, option_name
+from pytest_dataloader.model.settings import DECLARED, Settings
 from pytest_dataloader.report.versions import installed
 
 _EXAMPLES = {
@@ -37,13 +38,13 @@ def _epilog(*commands: str) -> str:
 
 def _add_settings(command: argparse.ArgumentParser, *, reports: bool) -> None:
     group = command.add_argument_group("settings")
-    for name, about in DECLARED.items():
-        kind: dict[str, Any] = {"metavar": about["form"]}
+    for name, (form, meaning) in HELP.items():
+        kind: dict[str, Any] = {"metavar": form}
         if name in ("strict", "repro_data"):
             kind = {"action": "store_const", "const": True}
         elif name == "confirm":
             kind = {"action": argparse.BooleanOptionalAction}
-        group.add_argument(option_name(name), help=about["meaning"], **kind)
+        group.add_argument(option_name(name), help=meaning, **kind)
     if reports:
         command.add_argument("--html", metavar="FILE", help="write an HTML report")
         command.add_argument("--repro", metavar="DIR", help="write reduced reproducers")

@@ -1,4 +1,4 @@
-"""Each setting, declared once. Marker arguments, options and ini keys are derived from here."""
+"""The type, default and parser of each setting. `setting_help.py` has its option's help."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from pytest_dataloader.model.codes import CODES
 from pytest_dataloader.model.errors import UsageError, suggest
+from pytest_dataloader.model.units import KIB, parse_size
 
 T = TypeVar("T")
 Parser = Callable[[object], T]
@@ -61,9 +62,6 @@ def _seconds(value: object) -> float:
 
 
 def _limit(value: object) -> int:
-    # Every pytest run imports this module, and few give a size.
-    from pytest_dataloader.model.units import KIB, parse_size
-
     size = parse_size(value)
     # Memory is given out in pages, so a bare number below one page has lost its unit.
     if size < 4 * KIB and not _word(value)[-1].isalpha():
@@ -113,8 +111,8 @@ def _list_of(parse: Parser[T], *, may_be_empty: bool = False) -> Parser[tuple[T,
     return parse_all
 
 
-def _setting(default: T, parse: Parser[Any], form: str, meaning: str) -> T:
-    return field(default=default, metadata={"parse": parse, "form": form, "meaning": meaning})
+def _setting(default: T, parse: Parser[Any]) -> T:
+    return field(default=default, metadata={"parse": parse})
 
 
 _SIZE = _or_none(_limit)
@@ -127,101 +125,34 @@ class Settings:
     start: tuple[str, ...] = _setting(
         START_METHODS if _FORKSERVER_IS_DEFAULT else START_METHODS[:3],
         _list_of(choice("a start method", START_METHODS)),
-        "METHODS",
-        "start methods: main, fork, spawn, forkserver (default: main,fork,spawn)",
     )
-    workers: tuple[int, ...] | None = _setting(
-        None,
-        _or_none(_list_of(_whole(0, 256))),
-        "N[,N]",
-        "worker counts (default: the loader's, or 2 if that is 0)",
-    )
-    prefetch: tuple[int, ...] | None = _setting(
-        None, _or_none(_list_of(_whole(1))), "N[,N]", "prefetch factors (default: the loader's)"
-    )
-    persistent: tuple[bool, ...] | None = _setting(
-        None,
-        _or_none(_list_of(boolean)),
-        "BOOL[,BOOL]",
-        "persistent workers (default: the loader's)",
-    )
-    shm: int | None = _setting(
-        None, _SIZE, "SIZE", "size of /dev/shm, such as 256M (default: no limit)"
-    )
-    ranks: int = _setting(
-        1, _whole(1), "N", "trainers in one container, which share shm and memory (default: 1)"
-    )
+    workers: tuple[int, ...] | None = _setting(None, _or_none(_list_of(_whole(0, 256))))
+    prefetch: tuple[int, ...] | None = _setting(None, _or_none(_list_of(_whole(1))))
+    persistent: tuple[bool, ...] | None = _setting(None, _or_none(_list_of(boolean)))
+    shm: int | None = _setting(None, _SIZE)
+    ranks: int = _setting(1, _whole(1))
     shm_backend: str = _setting(
-        "auto",
-        choice("a backend", ("auto", "tmpfs", "emulated", "estimated")),
-        "NAME",
-        "how /dev/shm is limited: auto, tmpfs, emulated or estimated (default: auto)",
+        "auto", choice("a backend", ("auto", "tmpfs", "emulated", "estimated"))
     )
-    spawn: str = _setting(
-        "cold",
-        choice("a kind of spawn", ("cold", "warm")),
-        "KIND",
-        "cold, or warm: spawn from a template that has torch imported (default: cold)",
-    )
-    preload: tuple[str, ...] = _setting(
-        (),
-        _list_of(_module, may_be_empty=True),
-        "MODULES",
-        "libraries that the warm template imports besides torch",
-    )
-    trainer: str = _setting(
-        "auto",
-        choice("a kind of trainer", ("auto", "fork", "fresh")),
-        "KIND",
-        "fork this process, or start a fresh interpreter: auto, fork or fresh (default: auto)",
-    )
-    confirm: bool = _setting(
-        False, boolean, "BOOL", "also run the plain loop in a new interpreter, and compare"
-    )
-    held: int = _setting(
-        2, _whole(1, 1024), "N", "batches that the training loop holds at once (default: 2)"
-    )
-    epochs: int = _setting(
-        1, _whole(1), "N", "epochs to run; 2 or more adds the checks across epochs (default: 1)"
-    )
-    batches: int | None = _setting(
-        1000,
-        _or_none(_whole(1, hint=", or 'all'"), "all"),
-        "N",
-        "batches of each loader in each epoch, or all (default: 1000)",
-    )
-    stall: float = _setting(
-        30.0, _seconds, "SECONDS", "seconds without progress that make a hang (default: 30)"
-    )
-    memory: int | None = _setting(
-        None, _SIZE, "SIZE", "limit on trainer, workers and shared memory together (default: none)"
-    )
-    worker_memory: int | None = _setting(
-        None, _SIZE, "SIZE", "private memory that one worker may gain (default: no limit)"
-    )
-    open_files: int | None = _setting(
-        None, _or_none(_whole(16)), "N", "descriptor limit of each process (default: inherited)"
-    )
-    cuda: str = _setting(
-        "auto",
-        _cuda_mode,
-        "MODE",
-        "auto, simulate (torch.cuda.is_available() is true) or off (default: auto)",
-    )
-    seed: int = _setting(0, _whole(0), "N", "seeds the trainer (default: 0)")
+    spawn: str = _setting("cold", choice("a kind of spawn", ("cold", "warm")))
+    preload: tuple[str, ...] = _setting((), _list_of(_module, may_be_empty=True))
+    trainer: str = _setting("auto", choice("a kind of trainer", ("auto", "fork", "fresh")))
+    confirm: bool = _setting(False, boolean)
+    held: int = _setting(2, _whole(1, 1024))
+    epochs: int = _setting(1, _whole(1))
+    batches: int | None = _setting(1000, _or_none(_whole(1, hint=", or 'all'"), "all"))
+    stall: float = _setting(30.0, _seconds)
+    memory: int | None = _setting(None, _SIZE)
+    worker_memory: int | None = _setting(None, _SIZE)
+    open_files: int | None = _setting(None, _or_none(_whole(16)))
+    cuda: str = _setting("auto", _cuda_mode)
+    seed: int = _setting(0, _whole(0))
     ignore: tuple[str, ...] = _setting(
-        (),
-        _list_of(choice("a finding code", CODES), may_be_empty=True),
-        "CODES",
-        "finding codes that do not fail the test",
+        (), _list_of(choice("a finding code", CODES), may_be_empty=True)
     )
-    strict: bool = _setting(False, boolean, "BOOL", "also fail a run that has caveats")
-    repro_budget: float = _setting(
-        60.0, _seconds, "SECONDS", "seconds spent reducing each fault (default: 60)"
-    )
-    repro_data: bool = _setting(
-        False, boolean, "BOOL", "copy the data files that a reproducer reads to a folder beside it"
-    )
+    strict: bool = _setting(False, boolean)
+    repro_budget: float = _setting(60.0, _seconds)
+    repro_data: bool = _setting(False, boolean)
     #: Whether `start` was given. Only then does it overrule a choice that the user's code makes.
     start_is_given: bool = False
 
@@ -232,7 +163,7 @@ class Settings:
             if name not in DECLARED:
                 raise UsageError(f"{spell(name)} is not a setting; {suggest(name, DECLARED)}")
             try:
-                parsed[name] = DECLARED[name]["parse"](value)
+                parsed[name] = DECLARED[name](value)
             except ValueError as error:
                 raise UsageError(f"{spell(name)}: {value!r:.80} {error}") from None
         return replace(self, **parsed, start_is_given=self.start_is_given or "start" in parsed)
@@ -242,10 +173,7 @@ class Settings:
         return None if limit is None else max(1, limit // self.ranks)
 
 
-DECLARED = {each.name: each.metadata for each in fields(Settings) if each.metadata}
-#: The settings whose option takes no value.
-FLAGS = ("strict", "confirm", "repro_data")
-
-
-def option_name(setting: str, prefix: str = "--") -> str:
-    return prefix + setting.replace("_", "-")
+#: The parser of each setting.
+DECLARED: dict[str, Parser[Any]] = {
+    each.name: each.metadata["parse"] for each in fields(Settings) if each.metadata
+}

@@ -15,7 +15,7 @@ def parse_size(value: object) -> int:
     """Bytes from `256M`, `256 MiB`, `0.25g` or a plain number."""
     match = None if isinstance(value, bool) else _SIZE.fullmatch(str(value).strip())
     if match:
-        # Every pytest run imports this module, and few give a size.
+        # Every process of a run imports this module, and few give a size.
         from decimal import Decimal
 
         number, unit = Decimal(match[1]), match[2]

@@ -39,7 +39,8 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
     # A warm template then imports torch while the test modules do.
-    collection.start_template(session.config, session.config.stash[options.CONFIGURED].settings)
+    if settings := session.config.stash[options.CONFIGURED].chosen:
+        collection.start_template(session.config, settings)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

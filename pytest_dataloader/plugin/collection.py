@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.plugin.options import CONFIGURED, settings_for, uses_dl
 
 if TYPE_CHECKING:
     from pytest_dataloader.model.cell import Cell
+    from pytest_dataloader.model.settings import Settings
 
 _STRAY = pytest.StashKey[bool]()
 

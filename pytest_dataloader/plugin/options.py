@@ -9,12 +9,15 @@ from __future__ import annotations
 import os
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.model.settings import DECLARED, FLAGS, Settings, boolean, option_name
+from pytest_dataloader.model.setting_help import FLAGS, HELP, option_name
+
+if TYPE_CHECKING:
+    from pytest_dataloader.model.settings import Settings
 
 _OUTPUTS = {
     "json": ("FILE", "write every run to this JSON file"),
@@ -22,13 +25,12 @@ _OUTPUTS = {
     "repro": ("DIR", "write a reduced reproducer and a bug report for each fault"),
 }
 _AUDIT = "check every DataLoader that the tests iterate"
-_NAMES = (*DECLARED, *_OUTPUTS, "audit")
+_NAMES = (*HELP, *_OUTPUTS, "audit")
 
 
 def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("dataloader", "PyTorch DataLoader checks")
-    forms = {name: (about["form"], about["meaning"]) for name, about in DECLARED.items()}
-    for name, (form, meaning) in {**forms, **_OUTPUTS, "audit": ("", _AUDIT)}.items():
+    for name, (form, meaning) in {**HELP, **_OUTPUTS, "audit": ("", _AUDIT)}.items():
         kind: dict[str, Any] = {"metavar": form}
         if name in (*FLAGS, "audit"):
             kind = {"action": "store_const", "const": True}
@@ -39,24 +41,29 @@ def declare(parser: pytest.Parser) -> None:
 class Configured(NamedTuple):
     """What the command line and the ini file say."""
 
-    settings: Settings
+    #: None if they give no setting, which spares most pytest runs the import of `Settings`.
+    chosen: Settings | None
     #: The settings that were given as options, as they were written.
     given: dict[str, object]
     outputs: dict[str, Path]
     audit: bool
 
+    @property
+    def settings(self) -> Settings:
+        from pytest_dataloader.model.settings import Settings
+
+        return self.chosen or Settings()
+
     @classmethod
     def from_config(cls, config: pytest.Config) -> Configured:
         try:
             in_file, given = _ini_keys(config), _options(config)
-            settings = Settings().updated(_settings_among(in_file), _as_ini_key)
-            settings = settings.updated(_settings_among(given), _as_option)
-            _refuse_an_impossible_backend(settings)
+            chosen = _chosen(_settings_among(in_file), _settings_among(given))
             outputs = _outputs(config, in_file, given)
             audit = "audit" in given or _audit_in(in_file)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
-        return cls(settings, _settings_among(given), outputs, audit)
+        return cls(chosen, _settings_among(given), outputs, audit)
 
 
 def _as_ini_key(name: str) -> str:
@@ -97,22 +104,33 @@ def _options(config: pytest.Config) -> dict[str, object]:
 
 
 def _settings_among(values: dict[str, object]) -> dict[str, object]:
-    return {name: value for name, value in values.items() if name in DECLARED}
+    return {name: value for name, value in values.items() if name in HELP}
 
 
 def _audit_in(in_file: dict[str, object]) -> bool:
-    written = in_file.get("audit", False)
+    if "audit" not in in_file:
+        return False
+    from pytest_dataloader.model.settings import boolean
+
+    written = in_file["audit"]
     try:
         return boolean(written)
     except ValueError as error:
         raise UsageError(f"dl_audit: {written!r} {error}") from None
 
 
-def _refuse_an_impossible_backend(settings: Settings) -> None:
+def _chosen(in_file: dict[str, object], given: dict[str, object]) -> Settings | None:
+    if not (in_file or given):
+        return None
+    from pytest_dataloader.model.settings import Settings
+
+    settings = Settings().updated(in_file, _as_ini_key).updated(given, _as_option)
     if settings.shm_backend != "auto":
         from pytest_dataloader.system import shm
 
+        # This refuses a backend that cannot work here.
         shm.choose(settings.shm_backend)
+    return settings
 
 
 def _outputs(

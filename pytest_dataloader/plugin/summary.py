@@ -10,13 +10,15 @@ import os
 import sys
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.plugin.options import CONFIGURED, uses_dl
 from pytest_dataloader.plugin.stash import TERMINAL, runs_on
+
+if TYPE_CHECKING:
+    from pytest_dataloader.model.settings import Settings
 
 #: With these options pytest only lists things, so a stored report must stay as it is.
 _MODES_THAT_RUN_NO_TEST = (
@@ -43,7 +45,7 @@ class Summary:
 
     def pytest_report_header(self, config: pytest.Config) -> list[str]:
         # Trying the mount takes time, so by default it waits until a test is known to need it.
-        asked = self._configured.settings != Settings() or self._configured.audit
+        asked = self._configured.chosen is not None or self._configured.audit
         self._announced = asked or config.pluginmanager.has_plugin("dsession")
         return [self._header()] if self._announced else []
 

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from pytest_dataloader import UsageError
 from pytest_dataloader.model.cell import cells_of
+from pytest_dataloader.model.setting_help import HELP
 from pytest_dataloader.model.settings import DECLARED, Settings
 from pytest_dataloader.model.units import parse_size, show_size
 
@@ -79,3 +80,7 @@ def test_a_forgotten_unit_gets_a_hint(name, value):
         Settings().updated({name: value})
     for fix, size in (("256M", 2**28), ("256G", 2**38), ("256B", 256)):
         assert getattr(Settings().updated({name: fix}), name) == size
+
+
+def test_every_setting_has_an_option():
+    assert list(HELP) == list(DECLARED)

@@ -125,6 +125,16 @@ def test_the_header_needs_no_option(project):
     project.pytest("--collect-only").stdout.fnmatch_lines(["dataloader: torch 2.*, shm backend *"])
 
 
+def test_a_run_that_gives_no_setting_does_not_build_them(project):
+    project.write("""
+        import sys
+        def test_it():
+            assert "pytest_dataloader.plugin" in sys.modules
+            assert "pytest_dataloader.model.settings" not in sys.modules
+    """)
+    project.pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
 def test_a_run_without_dl_never_imports_torch(project):
     project.write("import sys\ndef test_it(): assert 'torch' not in sys.modules")
     result = project.pytester.runpytest_subprocess("--dl-shm=1G")

@@ -1,0 +1,48 @@
+"""How each setting is shown as an option. `settings.py` has its type, default and parser.
+
+Every pytest run declares the options, and most never read a setting. This table lies apart so that
+those runs do not pay for building the `Settings` class.
+"""
+
+#: For each setting, the form of its value and its meaning.
+HELP = {
+    "start": ("METHODS", "start methods: main, fork, spawn, forkserver (default: main,fork,spawn)"),
+    "workers": ("N[,N]", "worker counts (default: the loader's, or 2 if that is 0)"),
+    "prefetch": ("N[,N]", "prefetch factors (default: the loader's)"),
+    "persistent": ("BOOL[,BOOL]", "persistent workers (default: the loader's)"),
+    "shm": ("SIZE", "size of /dev/shm, such as 256M (default: no limit)"),
+    "ranks": ("N", "trainers in one container, which share shm and memory (default: 1)"),
+    "shm_backend": (
+        "NAME",
+        "how /dev/shm is limited: auto, tmpfs, emulated or estimated (default: auto)",
+    ),
+    "spawn": (
+        "KIND",
+        "cold, or warm: spawn from a template that has torch imported (default: cold)",
+    ),
+    "preload": ("MODULES", "libraries that the warm template imports besides torch"),
+    "trainer": (
+        "KIND",
+        "fork this process, or start a fresh interpreter: auto, fork or fresh (default: auto)",
+    ),
+    "confirm": ("BOOL", "also run the plain loop in a new interpreter, and compare"),
+    "held": ("N", "batches that the training loop holds at once (default: 2)"),
+    "epochs": ("N", "epochs to run; 2 or more adds the checks across epochs (default: 1)"),
+    "batches": ("N", "batches of each loader in each epoch, or all (default: 1000)"),
+    "stall": ("SECONDS", "seconds without progress that make a hang (default: 30)"),
+    "memory": ("SIZE", "limit on trainer, workers and shared memory together (default: none)"),
+    "worker_memory": ("SIZE", "private memory that one worker may gain (default: no limit)"),
+    "open_files": ("N", "descriptor limit of each process (default: inherited)"),
+    "cuda": ("MODE", "auto, simulate (torch.cuda.is_available() is true) or off (default: auto)"),
+    "seed": ("N", "seeds the trainer (default: 0)"),
+    "ignore": ("CODES", "finding codes that do not fail the test"),
+    "strict": ("BOOL", "also fail a run that has caveats"),
+    "repro_budget": ("SECONDS", "seconds spent reducing each fault (default: 60)"),
+    "repro_data": ("BOOL", "copy the data files that a reproducer reads to a folder beside it"),
+}
+#: The settings whose option takes no value.
+FLAGS = ("strict", "confirm", "repro_data")
+
+
+def option_name(setting: str, prefix: str = "--") -> str:
+    return prefix + setting.replace("_", "-")
