@@ -29,6 +29,8 @@ _MODES_THAT_RUN_NO_TEST = (
     "show_fixtures_per_test",
     "cacheshow",
 )
+#: How pytest ends after a mistyped path, or a `-k` that matches nothing.
+_NO_TEST_WAS_CHOSEN = (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Summary:
@@ -88,13 +90,18 @@ class Summary:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if any(session.config.getoption(mode, False) for mode in _MODES_THAT_RUN_NO_TEST):
             return
+        chose_no_test = session.exitstatus in _NO_TEST_WAS_CHOSEN and not self._runs
         for kind in ("json", "html"):
-            if path := self._configured.outputs.get(kind):
-                try:
-                    self._write_report(kind, path)
-                except OSError as error:
-                    self._written.append(f"could not write {path}: {error.strerror}")
-                    session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+            if not (path := self._configured.outputs.get(kind)):
+                continue
+            if chose_no_test and os.path.isfile(path):
+                self._written.append(f"no test ran, so {path} is left as it was")
+                continue
+            try:
+                self._write_report(kind, path)
+            except OSError as error:
+                self._written.append(f"could not write {path}: {error.strerror}")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def _write_report(self, kind: str, path: Path) -> None:
         from pytest_dataloader.report import data, html

@@ -159,6 +159,8 @@ def test_a_bad_option_is_refused(configure, options, words):
         "--fixtures",
         "--fixtures-per-test",
         "--cache-show",
+        "-k nothing",
+        "absent.py",
     ],
 )
 def test_a_session_that_runs_no_test_keeps_the_reports(pytester, options):
