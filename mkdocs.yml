@@ -33,6 +33,7 @@ nav:
       - fixture.md
       - settings.md
       - commands.md
+      - scan.md
       - findings.md
       - output.md
       - how-it-runs.md

@@ -8,7 +8,7 @@ import sys
 
 from pytest_dataloader.report.data import environment
 
-from . import accuracy, soak, speed, trainers
+from . import accuracy, scans, soak, speed, trainers
 
 BENCHMARKS = {
     "matrix": speed.matrix,
@@ -17,6 +17,8 @@ BENCHMARKS = {
     "startup": speed.startup,
     "huge": speed.huge,
     "scaling": speed.scaling,
+    "scan": scans.speed,
+    "growth": scans.growth,
     "peaks": accuracy.peaks,
     "edge": accuracy.edge,
     "trainers": trainers.trainers,

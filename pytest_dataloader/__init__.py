@@ -9,10 +9,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_dataloader.api import check, run, size
+    from pytest_dataloader.api import check, run, scan, size
     from pytest_dataloader.model.cell import Cell
     from pytest_dataloader.model.errors import UsageError
     from pytest_dataloader.model.result import Finding, LoaderFailure, Result
+    from pytest_dataloader.model.scan import Scan
     from pytest_dataloader.model.sizing import Sizing
     from pytest_dataloader.plugin.fixture import LoaderFixture
 
@@ -22,10 +23,12 @@ __all__ = [
     "LoaderFailure",
     "LoaderFixture",
     "Result",
+    "Scan",
     "Sizing",
     "UsageError",
     "check",
     "run",
+    "scan",
     "size",
 ]
 
@@ -35,6 +38,7 @@ _HOMES = {
     "LoaderFailure": "model.result",
     "LoaderFixture": "plugin.fixture",
     "Result": "model.result",
+    "Scan": "model.scan",
     "Sizing": "model.sizing",
     "UsageError": "model.errors",
 }

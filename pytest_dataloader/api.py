@@ -5,11 +5,16 @@ The runner is imported on use, and after the settings are read, so a wrong one i
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pytest_dataloader.model.cell import cells_of
+from pytest_dataloader.model.output_paths import output_path
 from pytest_dataloader.model.result import LoaderFailure, Result
+from pytest_dataloader.model.scan import Scan
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.model.sizing import Sizing
 from pytest_dataloader.protocol.job import Job
@@ -73,3 +78,26 @@ def size(source: Any, loader_args: Mapping[str, Any] | None = None, **settings: 
     from pytest_dataloader.sizing.measure import size_all
 
     return size_all(Job(source, dict(loader_args or {})), chosen, Caller())
+
+
+def scan(
+    source: Any,
+    loader_args: Mapping[str, Any] | None = None,
+    *,
+    sample_id: Callable[[Any], object] | None = None,
+    each_sample: Callable[[Any], object] | None = None,
+    journal: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    **settings: Any,
+) -> Scan:
+    """Reads every sample once, and returns the bad ones. It raises for none of them."""
+    __tracebackhide__ = True
+    chosen = Settings().updated(settings)
+    from pytest_dataloader.report.scan_progress import ScanProgress
+    from pytest_dataloader.runner.caller import Caller
+    from pytest_dataloader.scanning import options, run
+
+    asked = options.Options(output_path(journal, "journal", Path.cwd()), limit)
+    job = Job(source, dict(loader_args or {}), sample_id=sample_id, each_sample=each_sample)
+    with contextlib.closing(ScanProgress("scan")) as progress:
+        return run.scan(job, options.only_cell(chosen), chosen, asked, Caller(), progress).scan

@@ -11,6 +11,7 @@ from pytest_dataloader.checks import faults, provenance, text
 from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
+from pytest_dataloader.model.units import exit_status
 from pytest_dataloader.protocol.faults import ProcessState
 from pytest_dataloader.protocol.progress import Phase
 
@@ -40,7 +41,7 @@ def crash(trace: Trace) -> Finding | None:
     found = text.finding(
         "worker-crash",
         trace,
-        f"{text.process(state.worker)} died with {text.exit_status(state.code)} "
+        f"{text.process(state.worker)} died with {exit_status(state.code)} "
         f"while {text.doing(trace, state)}",
         text.last_stack(state),
         provenance.evidence(state.sample),

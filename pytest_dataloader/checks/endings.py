@@ -12,6 +12,7 @@ from pytest_dataloader.checks import faults, text
 from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
+from pytest_dataloader.model.units import exit_status
 from pytest_dataloader.protocol.faults import ProcessState
 
 
@@ -34,7 +35,7 @@ def died_leaving(trace: Trace) -> Finding | None:
     return text.finding(
         "worker-crash",
         trace,
-        f"worker {state.worker} died with {text.exit_status(state.code)} while it shut down",
+        f"worker {state.worker} died with {exit_status(state.code)} while it shut down",
         text.last_stack(state),
         "Every batch had arrived. torch raises for such a death if it happens to be waiting for "
         "another worker, so training fails at the end of some epochs.",
@@ -49,7 +50,7 @@ def died_leaving(trace: Trace) -> Finding | None:
 def unnoticed_deaths(trace: Trace) -> Iterator[str]:
     for state in trace.died_leaving:
         if not _can_be_noticed(trace, state):
-            status = text.exit_status(state.code)
+            status = exit_status(state.code)
             yield f"worker {state.worker} died with {status} as it shut down, unseen by torch"
 
 

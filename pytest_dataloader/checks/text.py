@@ -10,7 +10,6 @@ import itertools
 import linecache
 import os
 import re
-import signal
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +19,7 @@ from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import ErrorInfo, Frame
 from pytest_dataloader.model.result import Finding
+from pytest_dataloader.model.units import exit_status
 from pytest_dataloader.protocol.faults import Culprit, ProcessState
 from pytest_dataloader.protocol.progress import Phase
 
@@ -162,15 +162,6 @@ def doing(trace: Trace, state: ProcessState) -> str:
     if state.phase == Phase.COLLATE:
         return f"collating {listed(state.indices)}"
     return _DOING.get(state.phase, "between batches")
-
-
-def exit_status(code: int | None) -> str:
-    if code is None:
-        return "an unknown status"
-    if code >= 0:
-        return f"exit code {code}"
-    names = {each.value: each.name for each in signal.Signals}
-    return f"{names.get(-code, 'signal')}({code})"
 
 
 def place(frame: Frame) -> str:

@@ -44,6 +44,8 @@ class Trace:
     passes: list[PassDone] = field(default_factory=list)
     #: Batches that reached the loop, by loader.
     batches_from: Counter[int] = field(default_factory=Counter)
+    #: The samples in each map-style dataset, by loader, where that may be asked.
+    dataset_lengths: dict[int, int] = field(default_factory=dict)
     finished: bool = False
     #: A script's epoch was ended early, or the script was stopped before its end.
     script_was_cut: bool = False
@@ -98,7 +100,7 @@ class Trace:
 
     steps: list[bytes] = field(default_factory=list)
     kept: list[bytes] = field(default_factory=list)
-    #: What a `Survey` or an `Extract` found.
+    #: What a `Survey` or an `Extract` found, or what a scan kept out of its journal.
     answer: Any = None
     #: In a `ListFiles` run: each path that was opened, and whether for writing.
     opened: list[tuple[str, bool]] = field(default_factory=list)
@@ -222,6 +224,8 @@ class Trace:
             case Note(kind="not_of_the_source"):
                 # The source only used this loader on its way to those that it gave.
                 self.loaders.pop(event.value, None)
+            case Note(kind="dataset_length", value=(loader, length)):
+                self.dataset_lengths[loader] = length
             case Note(kind="batch_from"):
                 self.batches_from[event.value] += 1
             case Note(kind="caveats" | "steps" | "kept" | "died_leaving" | "opened"):

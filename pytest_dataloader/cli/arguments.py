@@ -24,6 +24,11 @@ _EXAMPLES = {
         "size --ranks 2 --script train.py -- --lr 0.1",
     ],
     "script": ["script --shm 64M --batches 20 train.py --lr 0.1"],
+    "scan": [
+        "scan data.py:Photos --arg root=/data/train --bad-files bad.txt",
+        "scan train.py:build_loader --journal scan.jsonl",
+    ],
+    "merge": ["merge scan.*-of-8.jsonl --csv bad.csv"],
     "doctor": ["doctor"],
     "compare": ["compare torch21.json torch213.json --markdown"],
 }
@@ -50,6 +55,40 @@ def _add_settings(command: argparse.ArgumentParser, *, reports: bool) -> None:
         command.add_argument("--repro", metavar="DIR", help="write reduced reproducers")
 
 
+def _add_target(command: argparse.ArgumentParser, meaning: str, *, hooks: bool) -> None:
+    command.add_argument("target", help=meaning)
+    command.add_argument(
+        "--arg",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an argument for the target; give it once for each",
+    )
+    if hooks:
+        for option, does in (("--sample-id", "names a sample"), ("--each-sample", "checks each")):
+            command.add_argument(option, metavar="FILE:FUNCTION", help=f"a function that {does}")
+
+
+def _add_scan_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--workers", metavar="N", help="readers (default: the cores that this container has)")
+    add("--start", metavar="METHOD", help="how readers start (default: the code's own, or fork)")
+    add("--stall", metavar="SECONDS", help="time for one sample that makes a hang (default: 30)")
+    add("--seed", metavar="N", help="seeds the source and the readers (default: 0)")
+    add("--limit", metavar="N", type=int, help="read only the first N samples of each dataset")
+    add("--journal", metavar="FILE", help="note the progress here, and resume from it")
+    add("--shard", metavar="I/N", help="read part I of N, from 0 (default: torchrun's or SLURM's)")
+
+
+def _add_scan_outputs(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--ignore", metavar="CODES", help="finding codes that do not make a sample bad")
+    add("--html", metavar="FILE", help="write an HTML report")
+    add("--csv", metavar="FILE", help="write a row for each bad sample")
+    add("--bad-indices", metavar="FILE", help="write each bad index on a line")
+    add("--bad-files", metavar="FILE", help="write each file that only bad samples open on a line")
+
+
 def parser() -> argparse.ArgumentParser:
     raw = argparse.RawDescriptionHelpFormatter
     top = argparse.ArgumentParser(
@@ -74,11 +113,11 @@ def parser() -> argparse.ArgumentParser:
         return command
 
     check = add("check", "run a loader in every cell, with no test written")
-    check.add_argument("target", help=_TARGET)
+    _add_target(check, _TARGET, hooks=True)
     _add_settings(check, reports=True)
     check.set_defaults(confirm=True)
     size = add("size", "measure the /dev/shm that a loader needs, and what fits in --shm")
-    size.add_argument("target", help=f"{_TARGET}; or with --script, a training script")
+    _add_target(size, f"{_TARGET}; or with --script, a training script", hooks=False)
     size.add_argument(
         "--script", action="store_true", help="size a whole script; its arguments go after --"
     )
@@ -87,6 +126,13 @@ def parser() -> argparse.ArgumentParser:
     _add_settings(script, reports=True)
     script.add_argument("path", help="the script; all that follows it is passed on to it")
     script.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    scan = add("scan", "read every sample once, and list all the bad ones")
+    _add_target(scan, _TARGET, hooks=True)
+    _add_scan_options(scan)
+    _add_scan_outputs(scan)
+    merge = add("merge", "give the result of a scan from the journals of its shards")
+    merge.add_argument("journals", nargs="+", type=Path, metavar="JOURNAL")
+    _add_scan_outputs(merge)
     add("doctor", "describe this machine, ready to paste into a bug report")
     compare = add("compare", "compare JSON reports, each with the one before it")
     compare.add_argument("reports", nargs="+", type=Path, metavar="FILE", help="oldest first")
@@ -112,5 +158,5 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def settings_of(args: argparse.Namespace) -> Settings:
-    given = {name: value for name in DECLARED if (value := getattr(args, name)) is not None}
+    given = {name: value for name in DECLARED if (value := vars(args).get(name)) is not None}
     return Settings().updated(given, option_name)

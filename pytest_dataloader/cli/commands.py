@@ -6,15 +6,14 @@ Standard output holds the report alone. The runner is imported on use, so that `
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 from pytest_dataloader.cli.arguments import settings_of
+from pytest_dataloader.cli.output import STDERR, users_output_to_stderr, write
 from pytest_dataloader.model.cell import cells_of, why_unavailable
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.output_paths import output_path, refuse_overlap
@@ -24,23 +23,6 @@ from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.report import data, terminal
 from pytest_dataloader.report.progress import status_line
 from pytest_dataloader.report.repeats import Repeats
-from pytest_dataloader.system.files import write_whole
-
-_STDERR = 2
-
-
-@contextlib.contextmanager
-def _users_output_to_stderr() -> Iterator[None]:
-    """Standard output is for the report alone, which may be JSON."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(_STDERR, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
 
 
 def check(args: Namespace) -> int:
@@ -48,15 +30,15 @@ def check(args: Namespace) -> int:
 
     _check_outputs(args)
     settings = settings_of(args)
-    with _users_output_to_stderr():
-        runs = _run_cells(job_for(args.target), args.target, settings, args.repro)
+    with users_output_to_stderr():
+        runs = _run_cells(job_for(args), args.target, settings, args.repro)
     return _report(runs, args)
 
 
 def script(args: Namespace) -> int:
     _check_outputs(args)
     settings = settings_of(args)
-    with _users_output_to_stderr():
+    with users_output_to_stderr():
         runs = _run_cells(_script_job(args.path, args.args), args.path, settings, args.repro)
     return _report(runs, args)
 
@@ -82,7 +64,7 @@ def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> l
         if why := why_unavailable(cell):
             print(f"skipped {cell.id}: {why}", file=sys.stderr)
             continue
-        with status_line(_STDERR, cell.id) as progress:
+        with status_line(STDERR, cell.id) as progress:
             caller = Caller(progress=progress, usual_trainer="fresh")
             examined = examine(job, cell, settings, caller)
             if repro:
@@ -104,10 +86,7 @@ def _report(runs: list[data.Json], args: Namespace) -> int:
     if args.html:
         from pytest_dataloader.report import html
 
-        try:
-            write_whole(args.html, html.page(document))
-        except OSError as error:
-            raise UsageError(f"--html: could not write {args.html}: {error.strerror}") from None
+        write("--html", args.html, html.page(document))
     return any(map(data.has_failed, runs))
 
 
@@ -124,12 +103,14 @@ def size(args: Namespace) -> int:
     from pytest_dataloader.cli.target import job_for
 
     settings = settings_of(args)
-    job = _script_job(args.target, args.args) if args.script else job_for(args.target)
+    if args.script and args.arg:
+        raise UsageError("--arg is for a function. A script's own arguments go after --")
+    job = _script_job(args.target, args.args) if args.script else job_for(args)
     from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.sizing.measure import size_all
 
     try:
-        with _users_output_to_stderr(), status_line(_STDERR, "sizing") as progress:
+        with users_output_to_stderr(), status_line(STDERR, "sizing") as progress:
             sizing = size_all(job, settings, Caller(progress=progress, usual_trainer="fresh"))
     except LoaderFailure as failure:
         document = data.document([data.run_of(failure.result, args.target, settings.ranks)])
@@ -137,6 +118,18 @@ def size(args: Namespace) -> int:
         return 1
     print(data.dumps(asdict(sizing)) if args.json else sizing.text)
     return bool(sizing.limit and sizing.minimum > sizing.limit)
+
+
+def scan(args: Namespace) -> int:
+    from pytest_dataloader.cli import scans
+
+    return scans.scan(args)
+
+
+def merge(args: Namespace) -> int:
+    from pytest_dataloader.cli import scans
+
+    return scans.merge(args)
 
 
 def doctor(args: Namespace) -> int:

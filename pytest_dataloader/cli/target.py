@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_dataloader.model.errors import UsageError
@@ -23,15 +25,40 @@ def _module_name(file: Path) -> str:
     return f"{name}_" if name in sys.modules or name in sys.stdlib_module_names else name
 
 
-def job_for(target: str) -> Job:
-    name, _, attribute = target.rpartition(":")
-    if not (name and attribute):
-        raise UsageError(f"{target!r} names no function; write {_FORMS}")
+def job_for(args: Namespace) -> Job:
     sys.path.insert(0, os.getcwd())
-    files = {}
+    files: dict[str, str] = {}
+    source = replace(_target(args.target, files), arguments=_arguments(args.arg))
+    hooks = {
+        name: _target(typed, files)
+        for name in ("sample_id", "each_sample")
+        if (typed := getattr(args, name, None)) is not None
+    }
+    job = Job(source, surroundings=Surroundings(module_files=files))
+    return replace(job, sample_id=hooks.get("sample_id"), each_sample=hooks.get("each_sample"))
+
+
+def _target(typed: str, files: dict[str, str]) -> Target:
+    """A module that is named by its file is added to `files`."""
+    name, _, attribute = typed.rpartition(":")
+    if not (name and attribute):
+        raise UsageError(f"{typed!r} names no function; write {_FORMS}")
     if name.endswith(".py"):
-        if not (file := Path(name).resolve()).is_file():
+        if not (file := Path(name).expanduser().resolve()).is_file():
             raise UsageError(f"there is no file {name!r}")
         name = _module_name(file)
         files[name] = str(file)
-    return Job(Target(name, attribute), surroundings=Surroundings(module_files=files))
+    return Target(name, attribute)
+
+
+def _arguments(given: list[str]) -> dict[str, str]:
+    """The values stay text here, since only the trainer sees what the function expects."""
+    arguments: dict[str, str] = {}
+    for each in given:
+        name, equals, value = each.partition("=")
+        name = name.strip().replace("-", "_")
+        if not (equals and name.isidentifier()):
+            raise UsageError(f"--arg {each!r}: write name=value, as in --arg split=train")
+        if arguments.setdefault(name, value.strip()) != value.strip():
+            raise UsageError(f"--arg {name} is given twice, with different values")
+    return arguments

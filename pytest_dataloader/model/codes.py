@@ -28,4 +28,6 @@ COMPARED = (
     "dataset-mutated",
 )
 MEMORY = ("worker-memory", "memory-limit")
-CODES = LOUD + COMPARED + MEMORY
+#: Found only by a scan, which sees every sample.
+SCANNED = ("odd-sample",)
+CODES = LOUD + COMPARED + MEMORY + SCANNED

@@ -133,6 +133,15 @@ def length_of(loader: Any) -> int | None:
     return None
 
 
+def asks_for_length(loader: Any) -> bool:
+    """Whether torch itself calls the dataset's `__len__` before it starts any worker."""
+    batch_sampler = loader.batch_sampler
+    if batch_sampler is not None and type(batch_sampler) is not data.BatchSampler:
+        return False
+    sampler = loader.sampler if batch_sampler is None else batch_sampler.sampler
+    return type(sampler) in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+
+
 def mark_as_ours(loader: Any) -> None:
     vars(loader)[_OURS] = True
 

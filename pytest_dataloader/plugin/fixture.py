@@ -16,6 +16,7 @@ import pytest
 from pytest_dataloader.model.cell import Cell, cells_of
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.result import Finding, LoaderFailure, Result
+from pytest_dataloader.model.scan import Scan
 from pytest_dataloader.model.sizing import Sizing
 from pytest_dataloader.plugin.expect import Expectation, Finds, Raises
 from pytest_dataloader.plugin.item_runner import ItemRunner
@@ -88,6 +89,27 @@ class LoaderFixture:
         self._item.add_report_section("call", "dataloader size", sizing.text)
         return sizing
 
+    def scan(
+        self,
+        source: Any,
+        *,
+        sample_id: Callable[[Any], object] | None = None,
+        each_sample: Callable[[Any], object] | None = None,
+        journal: str | os.PathLike[str] | None = None,
+        limit: int | None = None,
+        **loader_args: Any,
+    ) -> Scan:
+        """Reads every sample once, with this cell's workers, and fails the test if any is bad."""
+        __tracebackhide__ = True
+        from pytest_dataloader.plugin.scans import scan_in_test
+
+        job = Job(source, loader_args, sample_id=sample_id, each_sample=each_sample)
+        scan, result = scan_in_test(self._item_runner, job, self.cell, journal, limit)
+        self._record(result)
+        if scan is None or not result.ok:
+            raise LoaderFailure(result)
+        return scan
+
     def raises(
         self,
         type: type[BaseException] | tuple[type[BaseException], ...],
@@ -129,10 +151,13 @@ class LoaderFixture:
         for found in result.findings:
             if has_main and found.without_workers and _can_debug(job, found):
                 found.text += f"\n\nDebug it in this process: {self._debug_command()}"
-        run = self._item_runner.record(result, test)
+        self._record(result)
+        return result
+
+    def _record(self, result: Result) -> None:
+        run = self._item_runner.record(result, self._id_in(""))
         for expectation in self._expecting:
             expectation._seen.append((result, run))
-        return result
 
     def _debug_command(self) -> str:
         file = os.path.relpath(self._item.path, self._item.config.invocation_params.dir)

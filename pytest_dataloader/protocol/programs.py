@@ -105,4 +105,19 @@ class Extract:
     builds: bool = True
 
 
-Program = Train | Referee | MeasureSpeed | Replay | ListFiles | Survey | Extract
+@dataclass(frozen=True)
+class ReadAll:
+    """A scan: reads each sample that the journal lacks, and appends to the journal."""
+
+    journal: str
+    #: The controller holds it open, so the trainer removes its name.
+    is_temporary: bool
+    #: What the journal's header calls the source.
+    source: str
+    workers: int
+    shard: tuple[int, int] = (0, 1)
+    #: Of each dataset, only the samples before this position are read.
+    limit: int | None = None
+
+
+Program = ReadAll | Train | Referee | MeasureSpeed | Replay | ListFiles | Survey | Extract

@@ -48,14 +48,18 @@ def _plot(run: data.Json) -> _Plot | None:
     return _Plot(points, height(shm["peak"]), limit, seconds)
 
 
-def page(document: data.Json) -> str:
-    environment = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    return jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def page(document: data.Json) -> str:
+    environment = templates()
     environment.filters.update(
         size=show_size,
         per_rank=overview.size_per_rank,

@@ -10,8 +10,6 @@ import os
 import platform
 import resource
 import shutil
-from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
@@ -19,36 +17,10 @@ from pytest_dataloader.model.tables import aligned
 from pytest_dataloader.model.units import show_size
 from pytest_dataloader.report.data import Json
 from pytest_dataloader.report.versions import installed
-from pytest_dataloader.system import shm
+from pytest_dataloader.system import cgroups, shm
 
 _SIZES = ("shm_size", "shm_free", "memory", "memory_limit")
 _LABELS = {"shm_size": "/dev/shm size", "shm_free": "/dev/shm free"}
-
-
-def memory_limit(root: Path = Path("/")) -> int | None:
-    """The lowest limit of this process's control group and those above it, in either version."""
-    try:
-        groups = [
-            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()
-        ]
-    except OSError:
-        return None
-    limits: list[int] = []
-    for _, controllers, name in groups:
-        if not controllers:  # Version 2 has one tree, and names no controller.
-            limits += _limits_above(name, root / "sys/fs/cgroup", "memory.max")
-        elif "memory" in controllers.split(","):
-            limits += _limits_above(name, root / "sys/fs/cgroup/memory", "memory.limit_in_bytes")
-    # Version 1 writes "no limit" as a huge number.
-    return min((limit for limit in limits if limit < 2**60), default=None)
-
-
-def _limits_above(name: str, tree: Path, file: str) -> Iterator[int]:
-    own = Path(name.lstrip("/"))
-    for group in [own, *own.parents]:
-        path = tree / group / file
-        if os.access(path, os.R_OK) and (value := path.read_text().strip()).isdigit():
-            yield int(value)
 
 
 def facts() -> Json:
@@ -61,7 +33,7 @@ def facts() -> Json:
         **{name: installed(name) for name in ("torch", "numpy", "pytest", "pytest-dataloader")},
         "cpus": os.cpu_count(),
         "memory": psutil.virtual_memory().total,
-        "memory_limit": memory_limit(),
+        "memory_limit": cgroups.memory_limit(),
         "shm_size": usage and usage.total,
         "shm_free": usage and usage.free,
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],

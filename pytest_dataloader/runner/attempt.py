@@ -38,7 +38,7 @@ Outcome = tuple[Trace, Finding | None]
 
 
 def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
-    trace = _first_run(job, plan, caller)
+    trace = first_run(job, plan, caller)
     found = _diagnose(trace)
     caller = caller.quietly()
     if found and found.code == "source-error" and trace.shortened_lengths:
@@ -93,7 +93,8 @@ def run_fresh(job: Job, plan: Plan, caller: Caller) -> Trace:
     return trace
 
 
-def _first_run(job: Job, plan: Plan, caller: Caller) -> Trace:
+def first_run(job: Job, plan: Plan, caller: Caller) -> Trace:
+    """One run, in the kind of trainer that the settings and this process call for."""
     asked = plan.settings.trainer
     kind = caller.usual_trainer if asked == "auto" else asked
     spoilt = gpu.why_a_fork_fails() if kind == "fork" else None

@@ -25,7 +25,7 @@ from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Record, Train
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.runner import callbacks, results
+from pytest_dataloader.runner import callbacks, results, share
 from pytest_dataloader.runner.attempt import attempt
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.confirm import confirm
@@ -81,7 +81,9 @@ def examine(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Examine
         findings = [_explained(found, job, trace, caller)]
         if found.code in settings.ignore and not trace.finished:
             caveats.append(f"the run stopped at an ignored {found.code}")
+            caveats += share.caveats_of(job, trace, stopped=True)
     else:
+        caveats += share.caveats_of(job, trace, stopped=False)
         findings = list(_silent_faults(job, trace, caller, caveats))
     if ruling:
         findings += ruling.findings

@@ -11,7 +11,7 @@ from recorded_cases import CASES, RUNS
 
 from pytest_dataloader.checks import registry
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.model.codes import CODES
+from pytest_dataloader.model.codes import CODES, SCANNED
 from pytest_dataloader.model.origins import origin_of
 
 load = functools.cache(recordings.load)
@@ -74,7 +74,7 @@ def test_disabling_a_check_fails_a_case_for_each_of_its_codes(check, monkeypatch
 
 
 def test_every_code_has_a_case():
-    assert {case.code for case in CASES} == set(CODES)
+    assert {case.code for case in CASES} == set(CODES) - set(SCANNED)
 
 
 def test_every_run_is_recorded_and_judged():

@@ -7,6 +7,7 @@ import pytest
 
 from pytest_dataloader.cli import main
 from pytest_dataloader.report import machine
+from pytest_dataloader.system import cgroups
 
 MODULE = """
     from loaders import *
@@ -158,4 +159,4 @@ def test_the_containers_memory_limit(project, cgroup, files, limit):
     project.write(cgroup, "proc/self/cgroup")
     for name, value in files.items():
         project.write(value, f"sys/fs/cgroup/{name}")
-    assert machine.memory_limit(project.path) == limit
+    assert cgroups.memory_limit(project.path) == limit

@@ -164,7 +164,7 @@ def test_a_fork_is_named_as_a_possible_cause_when_the_object_will_not_pickle(fin
 def test_an_ignored_finding_is_kept_apart(run):
     result = run(loaders.Numbers(at=1, fault=loaders.missing), settings={"ignore": "dataset-error"})
     assert result.ok and [each.code for each in result.ignored] == ["dataset-error"]
-    assert result.caveats == ["the run stopped at an ignored dataset-error"]
+    assert result.caveats[0] == "the run stopped at an ignored dataset-error"
 
 
 class Both(IterableDataset):

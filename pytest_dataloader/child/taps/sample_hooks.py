@@ -36,7 +36,7 @@ class SampleHooks:
                 held = f"sample_id and each_sample must be picklable to reach this worker: {error}"
         return {**vars(self), "_held": held}
 
-    def _functions(self) -> tuple[Hook, Hook]:
+    def load(self) -> tuple[Hook, Hook]:
         if isinstance(self._held, str):
             raise UsageError(self._held)
         if isinstance(self._held, bytes):
@@ -45,12 +45,12 @@ class SampleHooks:
         return self._held
 
     def id_of(self, sample: Any) -> str | None:
-        sample_id, _ = self._functions()
+        sample_id, _ = self.load()
         return None if sample_id is None else _as_text(_call("sample_id", sample_id, sample))
 
     def check(self, sample: Any) -> None:
         """A function that returns its verdict, as a lambda must, counts as one that asserts it."""
-        _, each_sample = self._functions()
+        _, each_sample = self.load()
         verdict = each_sample and _call("each_sample", each_sample, sample)
         if verdict is not None and not verdict:
             raise AssertionError(f"each_sample returned {safe_repr(verdict)}")

@@ -5,6 +5,7 @@ A loader's number must be the same in every run of a job, since an extra run ask
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -93,6 +94,14 @@ class Builder:
     def has_started(self, cell_loader: CellLoader) -> bool:
         return cell_loader.info.number in self._started_early
 
+    def report_length(self, loader: Loader) -> None:
+        """`__len__` may open a file, so it waits for the loop's end unless torch calls it too."""
+        dataset = loader.inner.dataset
+        if isinstance(self._plan.program, Train) and sources.is_indexed(dataset):
+            with contextlib.suppress(Exception):
+                length = len(dataset)
+                self._reporter.emit(Note("dataset_length", (self._number_of(loader.inner), length)))
+
     def set_up(self, loader: Loader) -> CellLoader:
         number = self._number_of(loader.inner)
         cell_loader = self._started_early.get(number) or CellLoader(loader.inner, number)
@@ -102,6 +111,8 @@ class Builder:
             info = replace(info, inherited_bytes=inherited)
         cell_loader.info = info
         self._reporter.emit(info)
+        if sources.asks_for_length(loader.inner):
+            self.report_length(loader)
         if workers := self._plan.experiment.pretend_workers:
             cell_loader.pretend_to_be_worker(workers)
         return cell_loader

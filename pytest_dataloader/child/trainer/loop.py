@@ -55,6 +55,9 @@ class Loop:
             # Letting go of the iterator shuts persistent workers down.
             torch_internals.take_live_iterator(each.inner)
         workers.report_bad_exits()
+        for each in loaders:
+            if not sources.asks_for_length(each.inner):
+                self._builder.report_length(each)
 
     def _run_stage(self, stage: list[_Running]) -> None:
         """The loaders of a stage take turns, so each has its prefetch full while another runs."""

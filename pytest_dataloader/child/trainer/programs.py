@@ -23,6 +23,7 @@ from pytest_dataloader.protocol.programs import (
     Extract,
     ListFiles,
     MeasureSpeed,
+    ReadAll,
     Replay,
     Survey,
     Train,
@@ -88,10 +89,25 @@ class Extracting(Looping):
         self._reporter.emit(Note("answer", extractor(loader)))
 
 
+class Scanning(Looping):
+    def __init__(self, job: Job, pacer: Pacer, built_in_test: bool) -> None:
+        # Few runs need this, and every fresh trainer would pay for its import.
+        from pytest_dataloader.child.trainer.scan.scanner import Scanner
+
+        super().__init__(job, pacer, built_in_test)
+        program = self._reporter.plan.program
+        assert isinstance(program, ReadAll)
+        self._scanner = Scanner(program)
+
+    def run(self, stages: Stages) -> None:
+        self._scanner.run(stages)
+
+
 _RUNNERS: dict[type, type[Looping]] = {
     Train: Looping,
     MeasureSpeed: Looping,
     Replay: Looping,
+    ReadAll: Scanning,
     ListFiles: ListingFiles,
     Survey: Surveying,
     Extract: Extracting,

@@ -24,6 +24,8 @@ def resolved(job: Job) -> Job:
     targets = {name: _find(each) for name, each in vars(job).items() if isinstance(each, Target)}
     if not targets:
         return job
+    if "source" in targets:
+        targets["source"] = _with_arguments(targets["source"], job.source)
     job = replace(job, **targets)
     sources.check_job(job)
     return job
@@ -39,22 +41,32 @@ def _find(target: Target) -> Any:
         raise UsageError(f"{target.module} has no {error.name!r}; {advice}") from None
     except ValueError:
         raise UsageError(f"{target.attribute!r} is not the name of a function") from None
-    return _with_arguments(found, target) if target.arguments else found
+    return found
 
 
 def _with_arguments(function: Any, target: Target) -> Any:
     if not sources.is_function(function):
-        raise UsageError(f"--arg needs a function or a class, and {target.attribute} is neither")
-    signature = inspect.signature(function)
+        if target.arguments:
+            raise UsageError(f"--arg needs a function or a class; {target.attribute} is neither")
+        return function
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # It is a builtin with no signature.
+        return functools.partial(function, **target.arguments)
     given = {
         name: factory_arguments.converted(name, typed, signature.parameters.get(name))
         for name, typed in target.arguments.items()
     }
     try:
+        # The first call names a misspelt argument, where the second would name a missing one.
+        signature.bind_partial(**given)
         signature.bind(**given)
     except TypeError as error:
-        raise UsageError(f"--arg does not fit {target.attribute}{signature}: {error}") from None
-    return functools.partial(function, **given)
+        raise UsageError(
+            f"{target.attribute}{signature} cannot be called: {error}. Give each argument as "
+            "--arg NAME=VALUE"
+        ) from None
+    return functools.partial(function, **given) if given else function
 
 
 def _import(module: str) -> None:

@@ -1,0 +1,67 @@
+"""Opens the files of journals: the one that a scan appends to, and those that are merged."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.protocol.journal import Journal
+
+
+def of_shard(path: Path, shard: tuple[int, int]) -> Path:
+    """Each shard has a file of its own, since appends from several machines can mix."""
+    number, shards = shard
+    return path if shards == 1 else path.with_stem(f"{path.stem}.{number}-of-{shards}")
+
+
+def _open(path: Path, mode: str) -> IO[bytes]:
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} cannot be a journal, since it is not a regular file")
+    try:
+        return path.open(mode)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def for_reading(path: Path) -> Iterator[Journal]:
+    with _open(path, "rb") as file:
+        yield Journal(file, str(path))
+
+
+@contextlib.contextmanager
+def for_scanning(path: Path | None) -> Iterator[Journal]:
+    """With no path it is a temporary file."""
+    if path is None:
+        descriptor, name = tempfile.mkstemp(prefix="dl-scan-")
+        try:
+            with open(descriptor, "r+b") as temporary:
+                yield Journal(temporary, name)
+        finally:
+            Path(name).unlink(missing_ok=True)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _open(path, "a+b") as file:
+        _lock(file, path)
+        yield Journal(file, str(path))
+
+
+def _lock(file: IO[bytes], path: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UsageError(f"{path} is in use by a scan that is still running") from None
+    except OSError:
+        # Lustre, for one, may be mounted without locks.
+        return
+
+
+def drop_torn_line(journal: Journal) -> None:
+    """Is called when all whole lines have been read. The next must begin on a line of its own."""
+    os.truncate(journal.name, journal.offset)
