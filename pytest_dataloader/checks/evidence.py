@@ -24,6 +24,9 @@ EXAMPLES = 3
 #: Seeds a reference run that must draw other numbers. It is added to the `seed` setting.
 OTHER_SEED = 7919
 
+#: For an extra run whose samples are not compared.
+NO_SAMPLES = Record(indexed=0, streamed=0)
+
 #: A generator's state in one worker before each of its first fetches.
 History = dict[int, int]
 #: For each field, the positions at which two sequences of samples differ.

@@ -1,7 +1,8 @@
 """A dataset that changes its own data as it is read, so that its second epoch is not its first.
 
 Workers that start anew in each epoch hide this, since each gets a fresh copy. So it is looked for
-only where one copy lives on: with no workers, or with persistent ones.
+where one copy lives on: with no workers, with persistent ones, or in memory that workers share.
+Where they do hide it, the check that compares epochs would blame them, and so that one asks `find`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,11 @@ from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Reques
 
 _RECORD = Record(indexed=64, streamed=0, attributes=True)
 #: Attributes of these types hold data. A counter or a flag may rightly change as samples are read.
-_DATA = ("ndarray", "memmap", "Tensor", "list", "dict", "OrderedDict", "defaultdict")
+_DATA = ("ndarray", "memmap", "Tensor", "list", "tuple", "dict", "OrderedDict", "defaultdict")
+_HIDDEN = (
+    "This cell's workers hide it, since each epoch gives them a fresh copy. It shows with no "
+    "workers, with persistent ones, and when one worker reads a record twice."
+)
 _SAME_TWICE = Claim(
     lines=("first, second = (sorted(sum(epoch, [])) for epoch in load(args.workers)[:2])",),
     condition="first == second",
@@ -26,8 +31,19 @@ _SAME_TWICE = Claim(
 
 
 def _is_read_again(real: Trace) -> bool:
-    copy_lives_on = not real.loader.workers or real.loader.persistent
-    return copy_lives_on and real.plan.settings.epochs > 1 and not real.loader.stream
+    if real.loader.stream or real.plan.settings.epochs == 1:
+        return False
+    return not real.loader.workers or real.loader.persistent or _drifts(real)
+
+
+def _drifts(real: Trace) -> bool:
+    """Whether a sample differs between two epochs though nothing was drawn.
+
+    New workers see their forerunners' writes to a shared tensor, and spawn shares every tensor.
+    """
+    first, second = (evidence.by_index(real, epoch) for epoch in (0, 1))
+    differs = any(second.get(index, sample) != sample for index, sample in first.items())
+    return differs and not evidence.moved(real)
 
 
 def _first_requests(real: Trace) -> tuple[Request, ...]:
@@ -59,16 +75,20 @@ def _changed_data(run: Trace) -> list[str]:
 @on_extra_runs(10, "dataset-mutated", applies=_is_read_again)
 def reading_changes_data(
     real: Trace, extra_runs: evidence.ExtraRuns, caveats: list[str]
-) -> Iterator[Finding]:
+) -> Iterator[Finding | None]:
+    yield find(real, extra_runs)
+
+
+def find(real: Trace, extra_runs: evidence.ExtraRuns) -> Finding | None:
     if not (order := _first_requests(real)):
-        return
+        return None
     # One epoch and one seed for both passes, so that only the reading itself lies between them.
     once = Pass(epoch=0, order=order, seed=real.plan.settings.seed)
     twice = extra_runs.run([once, once], _RECORD, Experiment())
     first, second = (evidence.samples_of(twice, number) for number in (0, 1))
     paths, differing = _changed_data(twice), evidence.differences(first, second)
     if not (paths and differing):
-        return
+        return None
     # A field that also differs in a run with other random numbers is noise, or the time.
     reseeded = replace(once, seed=real.plan.settings.seed + evidence.OTHER_SEED)
     other = extra_runs.run([reseeded], _RECORD, Experiment(perturb=True))
@@ -80,8 +100,8 @@ def reading_changes_data(
         is_number = field in first[at] and first[at][field].kind == "number"
         if field not in noise and not is_number:
             readings = [evidence.show(samples[at], [field]) for samples in (first, second)]
-            yield _finding(real, paths, indices[at], field, readings)
-            return
+            return _finding(real, paths, indices[at], field, readings)
+    return None
 
 
 def _finding(
@@ -92,6 +112,7 @@ def _finding(
         real,
         f"reading changes {text.first_few(paths)}, so dataset[{index!r}] differs the second time",
         text.block(f"first read   {readings[0]}", f"second read  {readings[1]}"),
+        None if _is_read_again(real) else _HIDDEN,
         "Fix: Indexing gives the stored object, or a view of it, and -= or a method such as "
         "div_() then writes to that. Copy the record before changing it:",
         text.code("record = copy.deepcopy(record)"),

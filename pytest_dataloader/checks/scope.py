@@ -53,7 +53,8 @@ def _say_also_alone(found: Finding) -> None:
 
 def _say_needs_workers(found: Finding, trace: Trace) -> None:
     scope = "It does not occur with no workers."
-    if found.code in _HIDDEN_BY_A_FIRST_RUN:
+    # With no workers there is no worker to shut down, so that took no second run.
+    if found.code in _HIDDEN_BY_A_FIRST_RUN and not (trace.died_leaving and not trace.crashed):
         scope += (
             " That run came second, so a folder or a cache that the first one left behind may "
             "have helped it."

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.protocol.batches import Batch, ShmFull, ShmUse, TensorInfo
 from pytest_dataloader.protocol.faults import CudaUse, Failure, ProcessState
+from pytest_dataloader.protocol.lifetimes import Alive, Lingering, Started, WaitedForExit
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import LoaderInfo, Note, PassDone
 from pytest_dataloader.protocol.samples import (
@@ -23,6 +24,8 @@ from pytest_dataloader.protocol.samples import (
     Samples,
     SharedOffsets,
 )
+from pytest_dataloader.protocol.progress import Counted, LoaderInfo, Note, PassDone
+from pytest_dataloader.protocol.samples import Attributes, Generators, Samples, SharedOffsets
 from pytest_dataloader.protocol.usage import MemoryTotal, MemoryUse, SamplerCost
 
 #: The batches kept. A fault's cause is among the last ones, and a run may have millions.
@@ -94,6 +97,12 @@ class Trace:
     attributes: list[Attributes] = field(default_factory=list)
     shared_offsets: tuple[str, ...] = ()
 
+    counted: list[Counted] = field(default_factory=list)
+    lingering: list[Lingering] = field(default_factory=list)
+    exit_waits: list[WaitedForExit] = field(default_factory=list)
+    alive: list[Alive] = field(default_factory=list)
+    started: list[Started] = field(default_factory=list)
+
     memory: dict[int, MemoryUse] = field(default_factory=dict)
     memory_peak: MemoryTotal | None = None
     sampler_cost: SamplerCost | None = None
@@ -129,6 +138,11 @@ class Trace:
     @property
     def cut_short(self) -> bool:
         return self.script_was_cut or any(each.cut_short for each in self.passes)
+
+    @property
+    def own_passes(self) -> list[PassDone]:
+        """Those of the current loader."""
+        return [each for each in self.passes if each.loader == self.current]
 
     @property
     def over_memory(self) -> bool:
@@ -261,4 +275,9 @@ _LISTS: dict[type, str] = {
     SampleIds: "ids",
     Generators: "generators",
     Attributes: "attributes",
+    Counted: "counted",
+    Lingering: "lingering",
+    WaitedForExit: "exit_waits",
+    Alive: "alive",
+    Started: "started",
 }

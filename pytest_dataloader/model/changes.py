@@ -165,6 +165,26 @@ CHANGES = (
     ),
     Change(
         "tap",
+        "child.worker.lingering:watch",
+        "A worker that is slow to leave tells what it waits for, from a thread that `threading` "
+        "does not list.",
+        "test_an_exit_hook_sees_no_thread_of_the_plugins",
+        "Native code that keeps the interpreter's lock is not seen.",
+    ),
+    Change(
+        "tap",
+        "child.trainer.worker_processes:WorkerProcess.join",
+        "torch's wait for a worker's exit is timed, and does not count toward `stall`.",
+        "test_a_thread_is_named_and_the_fix_works",
+    ),
+    Change(
+        "tap",
+        "child.trainer.leftovers:report",
+        "With several epochs, the processes and threads that are alive are listed after each.",
+        "test_what_does_not_pile_up_is_no_leak",
+    ),
+    Change(
+        "tap",
         "child.taps.cuda:Watcher",
         "The first use of CUDA in a worker is noted with its stack.",
         "test_a_simulated_move_is_caught",
@@ -316,6 +336,18 @@ CHANGES = (
         "Runs with no workers, replayed indices and moved generators explain a fault or show a "
         "silent one.",
         "test_extra_runs_are_bounded_and_can_be_turned_off",
+    ),
+    Change(
+        "experiment",
+        "child.trainer.counting:report",
+        "Asking for a length runs the user's code, so only a run that reads no sample does it.",
+        "test_the_cells_own_run_never_asks_for_the_length",
+    ),
+    Change(
+        "experiment",
+        "child.taps.starts:install",
+        "After epochs that left more and more alive, a longer run notes who starts each.",
+        "test_a_leak_is_named_with_its_line",
     ),
     Change(
         "experiment",

@@ -26,8 +26,12 @@ COMPARED = (
     "data-mismatch",
     "stale-worker-state",
     "dataset-mutated",
+    "length-mismatch",
+    "process-leak",
 )
+#: Raise nothing, and show in the cell's own run.
+TIMED = ("slow-shutdown",)
 MEMORY = ("worker-memory", "memory-limit")
 #: Found only by a scan, which sees every sample.
 SCANNED = ("odd-sample",)
-CODES = LOUD + COMPARED + MEMORY + SCANNED
+CODES = LOUD + COMPARED + TIMED + MEMORY + SCANNED

@@ -24,12 +24,19 @@ class Claim:
     """How a reproducer shows a fault that raises nothing: what would hold without the fault.
 
     Its code may call `load(workers)`, which gives a list of batches for each epoch. Each batch is
-    a list of the finding's `_field` in its samples.
+    a list of the finding's `_field` in its samples. With `measure`, it gives that for each epoch.
     """
 
     lines: tuple[str, ...]
     condition: str
     message: str
+    #: An expression that runs one epoch. It may use `loader`, and `{batches}` for what to iterate.
+    measure: str | None = None
+    #: The functions and the import lines that all this code needs.
+    helpers: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    #: Lines for after the assertion.
+    afterwards: tuple[str, ...] = ()
 
 
 @dataclass

@@ -38,7 +38,11 @@ def frames_of(stack: Iterable[tuple[types.FrameType, int]]) -> tuple[Frame, ...]
 
 
 def current_stack() -> tuple[Frame, ...]:
-    return frames_of(reversed(list(traceback.walk_stack(sys._getframe(1)))))
+    return stack_of(sys._getframe(1))
+
+
+def stack_of(frame: types.FrameType) -> tuple[Frame, ...]:
+    return frames_of(reversed(list(traceback.walk_stack(frame))))
 
 
 def describe(error: BaseException, depth: int = 0) -> ErrorInfo:

@@ -57,6 +57,11 @@ class Experiment:
     pretend_workers: int = 0
     #: Undoes what `before_epoch` changed after the first epoch, as persistent workers do.
     revert: bool = False
+    #: Reads no sample. Each pass asks for `len(loader)`, or counts the sampler's requests, or both.
+    ask_length: bool = False
+    count_requests: bool = False
+    #: Notes the line that starts each process and thread, and lets those end that will.
+    trace_starts: bool = False
 
 
 @dataclass(frozen=True)

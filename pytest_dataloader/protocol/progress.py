@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from pytest_dataloader.model.places import Frame
 
@@ -26,6 +26,19 @@ class Phase(enum.IntEnum):
     IDLE = enum.auto()
     THREAD = enum.auto()  # a helper thread of multiprocessing
     DONE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The object that decides how many batches come, where that is not one of torch's samplers."""
+
+    role: Literal["sampler", "batch sampler", "dataset", "loader"]
+    name: str
+    #: The class that gives it a `__len__`, and where that is defined.
+    length_class: str | None = None
+    length_at: Frame | None = None
+    #: Each of the sampler's requests makes one batch, so batches can be counted with no reading.
+    is_countable: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,7 @@ class LoaderInfo:
     held: int = 2
     #: Loaders with the same stage are iterated at the same time.
     stage: int = 0
+    feed: Feed | None = None
 
     @property
     def prefetched(self) -> int:
@@ -85,6 +99,20 @@ class PassDone:
     cut_short: bool
     #: From the first batch to the last.
     seconds: float = 0.0
+    #: A script left it before its end.
+    dropped: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.cut_short or self.dropped)
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A pass of an extra run that read no sample. None is for what could not be learnt."""
+
+    length: int | None
+    requests: int | None
 
 
 @dataclass(frozen=True)

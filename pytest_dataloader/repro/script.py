@@ -155,14 +155,16 @@ class Script:
 
     def _loop(self) -> list[str]:
         batches = f"islice(loader, {self.case.batches})" if self.case.batches else "loader"
-        if self.proof.keeps:
+        if self.proof.keeps or self.proof.measure:
             return self._keeping_loop(batches)
         if step := self.draft.callbacks.get("step"):
             return self._each_epoch([f"for batch in {batches}:", f"    {_callee(step)}(batch)"])
         return self._each_epoch([f"for _ in {batches}:", "    pass"])
 
     def _keeping_loop(self, batches: str) -> list[str]:
-        if self.proof.keeps == "batch":
+        if self.proof.measure:
+            kept = self.proof.measure.replace("{batches}", batches)
+        elif self.proof.keeps == "batch":
             kept = f"list({batches})"
         else:
             kept = f"[{self.proof.keeps} for batch in {batches}]"

@@ -232,6 +232,38 @@ def seed_by_id(worker_id):
     get_worker_info().dataset.rng.seed(worker_id + 10)
 
 
+class Pairs:
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        return iter([[0, 1], [2, 3]])
+
+
+class Watched:
+    """A sampler that starts a thread in each epoch, until it has `most` of them."""
+
+    def __init__(self, most):
+        self.left = most
+
+    def __iter__(self):
+        if self.left:
+            self.left -= 1
+            threading.Thread(target=loaders.sleep, daemon=True).start()
+        return iter([0])
+
+
+def start_thread(worker_id):
+    threading.Thread(target=loaders.sleep).start()
+
+
+def start_brief_thread(worker_id):
+    threading.Timer(3, int).start()
+
+
 @dataclass
 class Run:
     """One cell. Unless its settings say otherwise, it has two forked workers."""
@@ -314,6 +346,13 @@ RUNS = {
     "columns": run(Columns, MAIN, collate_fn=list, **FOURS),
     "changes_its_rows": run(lambda: Centred(copies=False), {**MAIN, **TWO_EPOCHS}, **FOURS),
     "counts_its_reads": run(lambda: Centred(copies=True), {**MAIN, **TWO_EPOCHS}, **FOURS),
+    "wrong_length": run(Numbers, MAIN, batch_sampler=Pairs(4)),
+    "right_length": run(Numbers, MAIN, batch_sampler=Pairs(2)),
+    "used_up": run(Numbers, {**MAIN, **TWO_EPOCHS}, sampler=iter([0, 1])),
+    "thread_each_epoch": run(Numbers, {**MAIN, **TWO_EPOCHS}, sampler=Watched(100)),
+    "three_threads": run(Numbers, {**MAIN, **TWO_EPOCHS}, sampler=Watched(3)),
+    "never_leaves": run(Numbers, worker_init_fn=start_thread, **FOURS),
+    "leaves_late": run(Numbers, worker_init_fn=start_brief_thread, **FOURS),
     "stale": run(Scaled, PERSISTENT, before_epoch=set_epoch, **FOURS),
     "stale_but_unread": run(
         lambda: labelled(Scaled()), PERSISTENT, before_epoch=set_unread_attribute, **FOURS
@@ -386,6 +425,10 @@ CASES = [
     ),
     Case("short_batch", "missing-samples", "returned 3 samples for the 4 indices", "columns"),
     Case("changes_its_rows", "dataset-mutated", "dataset.rows", "counts_its_reads"),
+    Case("wrong_length", "length-mismatch", "is 4, but 2 batches came", "right_length"),
+    Case("used_up", "missing-samples", "is used up", "right_length"),
+    Case("thread_each_epoch", "process-leak", "1 more thread", "three_threads"),
+    Case("never_leaves", "slow-shutdown", "loses 10 s", "leaves_late"),
     Case("stale", "stale-worker-state", "dataset.epoch: 0 -> 1", "stale_but_unread"),
     Case("copied_generator", "duplicate-randomness", "from dataset.rng", "reseeded"),
     Case("seeded_by_id", "frozen-randomness", "draws of dataset.rng", "reseeded"),

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from pasting import as_list, code_in, editor_fixture, values_of  # noqa: F401
 
 TWO_EPOCHS = {"epochs": 2}
@@ -33,6 +34,39 @@ def test_it_is_named_and_the_fix_works(run, find, editor, start, persistent):
     mended = editor.save(CENTRED, fix=code_in(found)[0]).Centred()
     rows = values_of(run(mended, start, settings, step=as_list))
     assert rows == 2 * [[2 * n - 1, 2 * n] for n in range(16)]
+
+
+def test_workers_that_hide_it_are_not_blamed(find, editor):
+    found = find("dataset-mutated", editor.save(CENTRED).Centred(), "fork", TWO_EPOCHS)
+    assert found.without_workers and "workers hide it" in found.text
+
+
+class Halves(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        return self.tensors[0][index].div_(2)
+
+
+class HalvesShared:
+    def __init__(self):
+        self.rows = torch.ones(4, 2).share_memory_()
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.rows[index].div_(2)
+
+
+@pytest.mark.parametrize(
+    ("source", "start", "culprit"),
+    [
+        (lambda: Halves(torch.ones(4, 2)), "spawn", "dataset.tensors"),
+        (HalvesShared, "fork", "dataset.rows"),
+    ],
+)
+def test_new_workers_inherit_writes_to_shared_tensors(find, source, start, culprit):
+    found = find("dataset-mutated", source, start, TWO_EPOCHS)
+    assert found.culprits == [culprit] and "workers hide it" not in found.text
 
 
 class Healthy:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_dataloader.checks import evidence, stale
+from pytest_dataloader.checks import evidence, mutation, stale
 from pytest_dataloader.checks.indexed import requests
 from pytest_dataloader.checks.indexed.comparison import Comparison
 from pytest_dataloader.checks.indexed.twins import Twins
@@ -45,12 +45,21 @@ def compare_indexed(
     yield stale.check(real, reference, extra_runs)
     suspects = _suspect_generators(real)
     if _may_repeat_draws(real, reference, suspects):
-        yield Twins(real, extra_runs, suspects).check()
+        yield _unless_mutated(Twins(real, extra_runs, suspects).check(), real, extra_runs)
     # A later epoch can bring a new mismatch only if something changes the dataset in between.
     if not extra_runs.has_before_epoch:
         epochs = epochs[:1]
     for epoch in epochs:
         yield Comparison(real, reference, extra_runs, epoch).check(caveats)
+
+
+def _unless_mutated(
+    found: Finding | None, real: Trace, extra_runs: evidence.ExtraRuns
+) -> Finding | None:
+    """Data that reading spoils also changes between epochs only where there are no workers."""
+    if found and found.code == "frozen-randomness" and not found._generators:
+        return mutation.find(real, extra_runs) or found
+    return found
 
 
 def _matches_an_earlier_cell(real: Trace, extra_runs: evidence.ExtraRuns) -> bool:

@@ -50,7 +50,7 @@ class Recorder:
                 self._read_attributes()
 
     def _read_attributes(self) -> None:
-        entries = snapshot.take(self._roots)
+        entries = snapshot.take(self._roots, shared=self._record.attributes)
         digests = {path: entry.digest for path, entry in entries.items()}
         shown = {path: entry.shown for path, entry in entries.items()}
         self._reporter.emit(Attributes(self._reporter.slot.place, digests, shown))

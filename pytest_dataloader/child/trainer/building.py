@@ -14,7 +14,7 @@ from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.compat import loader_hooks, loader_options
-from pytest_dataloader.objects import builders, sources, unpacking
+from pytest_dataloader.objects import builders, feeds, sources, unpacking
 from pytest_dataloader.objects.holdings import holdings
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
@@ -105,7 +105,8 @@ class Builder:
     def set_up(self, loader: Loader) -> CellLoader:
         number = self._number_of(loader.inner)
         cell_loader = self._started_early.get(number) or CellLoader(loader.inner, number)
-        info = replace(cell_loader.info, label=loader.label, stage=loader.stage)
+        feed = feeds.feed_of(loader.outer, loader.inner)
+        info = replace(cell_loader.info, label=loader.label, stage=loader.stage, feed=feed)
         if self._plan.memory_limit and self._built_in_test:
             inherited = sum(each.bytes for each in holdings(cell_loader.roots))
             info = replace(info, inherited_bytes=inherited)

@@ -17,7 +17,7 @@ from pytest_dataloader.child.trainer import conditions, kept_iterators
 from pytest_dataloader.child.trainer.worker_context import WorkerContext
 from pytest_dataloader.child.worker.worker import ReportingInit
 from pytest_dataloader.compat import torch_internals
-from pytest_dataloader.objects import generators, sources
+from pytest_dataloader.objects import feeds, generators, sources
 from pytest_dataloader.objects.builders import built_at
 from pytest_dataloader.objects.graph import is_a
 from pytest_dataloader.protocol.progress import LoaderInfo
@@ -97,6 +97,7 @@ class CellLoader:
             built_at=built_at(loader),
             custom_collate=loader.collate_fn not in (default_collate, default_convert),
             held=self._plan.settings.held,
+            feed=feeds.feed_of(loader, loader),
         )
 
     def _add_taps(self) -> None:

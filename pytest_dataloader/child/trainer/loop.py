@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import kept_iterators, workers
+from pytest_dataloader.child.trainer import counting, kept_iterators, workers
 from pytest_dataloader.child.trainer.building import Builder
 from pytest_dataloader.child.trainer.callbacks import Callbacks
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
@@ -40,6 +40,7 @@ class Loop:
         self._callbacks = Callbacks(job)
         self._reporter = current_reporter()
         self._settings = self._reporter.plan.settings
+        self._experiment = self._reporter.plan.experiment
         #: Empty, unless an extra run asks for passes of its own.
         self._replayed = self._reporter.plan.replay.passes
 
@@ -72,6 +73,10 @@ class Loop:
             last_epoch = planned.epoch
             if planned.seed is not None:
                 generators.seed_globals(planned.seed)
+            if self._experiment.ask_length or self._experiment.count_requests:
+                for running in stage:
+                    counting.report(running.outer, running.cell_loader.loader)
+                continue
             turns = [self._iterate(running, number) for running in stage]
             for _ in itertools.zip_longest(*turns):
                 pass

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import sampling, workers
+from pytest_dataloader.child.trainer import leftovers, sampling, workers
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.meters import MemoryMeter, ShmMeter
 from pytest_dataloader.compat import torch_internals
@@ -188,12 +188,14 @@ class PacedPass:
         self._report_moved_files()
         self._report_done(cut_short)
         workers.report_bad_exits()
+        leftovers.report()
         self._let_go()
         self._reporter.slot.enter(Phase.CALLBACK)
 
-    def _report_done(self, cut_short: bool) -> None:
+    def _report_done(self, cut_short: bool, dropped: bool = False) -> None:
         number, seconds = self.cell_loader.info.number, self._last_at - self._first_at
-        self._reporter.emit(PassDone(number, self._epoch, self.batches, cut_short, seconds))
+        done = PassDone(number, self._epoch, self.batches, cut_short, seconds, dropped)
+        self._reporter.emit(done)
 
     def _report_moved_files(self) -> None:
         """Only the workers read, so a position that moved here is one that they share."""
@@ -206,7 +208,7 @@ class PacedPass:
     def drop(self) -> None:
         """For a pass that its caller has left before the end."""
         if self.batches and self._reporter is current_reporter():
-            self._report_done(cut_short=False)
+            self._report_done(cut_short=False, dropped=True)
         self._let_go()
 
     def _let_go(self) -> None:

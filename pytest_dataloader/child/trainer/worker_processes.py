@@ -8,14 +8,19 @@ from __future__ import annotations
 import multiprocessing.connection
 import multiprocessing.context as contexts
 import multiprocessing.spawn
+import time
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import warm_spawn
+from pytest_dataloader.child.trainer import leftovers, warm_spawn
 from pytest_dataloader.child.worker import worker
 from pytest_dataloader.objects.pickles import find_culprits
+from pytest_dataloader.protocol.lifetimes import WaitedForExit
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.protocol.setup import ProcessSetup
+
+#: A wait for a worker's exit is told of if it takes longer, and shows progress this often.
+_LONG_WAIT = 0.25
 
 
 class _SearchPath:
@@ -67,6 +72,21 @@ class WorkerProcess(worker.WatchedProcess):
             reporter.slot.enter(outer)
         reporter.channel.slot(self.setup.slot).pid = self.pid
 
+    def join(self, timeout: float | None = None) -> None:
+        """torch waits here for a worker to leave. That wait has an end, so it is no hang."""
+        if timeout is None:
+            return super().join()
+        reporter, began = current_reporter(), time.monotonic()
+        super().join(min(timeout, _LONG_WAIT))
+        if self.exitcode is not None:
+            return None
+        while self.exitcode is None and (left := began + timeout - time.monotonic()) > 0:
+            reporter.slot.ticks += 1
+            super().join(min(left, _LONG_WAIT))
+        place = reporter.channel.slot(self.setup.slot).place
+        reporter.emit(WaitedForExit(place, time.monotonic() - began, self.exitcode is None))
+        return None
+
     def terminate(self) -> None:
         if self.is_alive():
             current_reporter().channel.slot(self.setup.slot).dismissed = True
@@ -88,7 +108,9 @@ class ServedWorker(WorkerProcess, contexts.ForkServerProcess):
 class WarmWorker(SpawnedWorker):
     @staticmethod
     def _Popen(process: Any) -> Any:
-        return warm_spawn.Popen(process)
+        popen = warm_spawn.Popen(process)
+        leftovers.look_beside(popen.pid)
+        return popen
 
 
 class ForeignWorker(WorkerProcess):

@@ -19,6 +19,7 @@ import torch.utils.data
 
 from pytest_dataloader.child.taps.install import join_run
 from pytest_dataloader.child.taps.reporter import Reporter, current_reporter, exit_now, is_attached
+from pytest_dataloader.child.worker import lingering
 from pytest_dataloader.compat import loader_hooks, process_state
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.objects.exceptions import current_stack
@@ -99,6 +100,7 @@ def _run(setup: ProcessSetup, loop: Callable[[], None]) -> None:
         _name_blind_spots(reporter, collections)
     if isinstance(reporter.plan.program, Train):
         reporter.report_memory()
+        lingering.watch(reporter)
     reporter.slot.enter(Phase.DONE)
 
 

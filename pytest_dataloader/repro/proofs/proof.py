@@ -14,6 +14,8 @@ class Proof:
     signs: list[str] = field(default_factory=list)
     #: `load` keeps this expression of each `batch`. With None it returns nothing.
     keeps: str | None = None
+    #: Or `load` keeps this expression of each epoch, in which `{batches}` is what to iterate.
+    measure: str | None = None
     #: The body of a function of `dataset` and `samples` that takes the place of collate_fn.
     peek: str | None = None
     helpers: list[str] = field(default_factory=list)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.model.result import Finding
+from pytest_dataloader.model.result import Claim, Finding
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.repro.proofs.proof import Proof
 
@@ -36,7 +36,7 @@ def proofs_of(found: Finding, trace: Trace, case: Case) -> Iterator[Proof]:
     """The best comes first."""
     reading = _reading(found._field or "sample", trace.loader.batched)
     if claim := found._claim:
-        yield replace(reading, body=list(claim.lines)).asserting(claim.condition, claim.message)
+        yield _claimed(claim, reading)
     elif found.code == "duplicate-samples":
         no_more_repeats = "len(got) - len(set(got)) <= len(alone) - len(set(alone))"
         yield reading.asserting(no_more_repeats, "workers repeat samples", after=_LOAD_BOTH_WAYS)
@@ -54,6 +54,14 @@ def proofs_of(found: Finding, trace: Trace, case: Case) -> Iterator[Proof]:
         yield _stale_state(found.culprits[0])
     else:
         yield from _shared_randomness(found, case, reading)
+
+
+def _claimed(claim: Claim, reading: Proof) -> Proof:
+    proof = Proof(measure=claim.measure) if claim.measure else reading
+    helpers = [*proof.helpers, *claim.helpers]
+    proof = replace(proof, body=list(claim.lines), helpers=helpers, imports=set(claim.imports))
+    proof = proof.asserting(claim.condition, claim.message)
+    return replace(proof, body=[*proof.body, *claim.afterwards])
 
 
 def _reading(field: str, batched: bool) -> Proof:
