@@ -16,7 +16,7 @@ from pytest_dataloader.protocol.batches import Batch, ShmFull, ShmUse, TensorInf
 from pytest_dataloader.protocol.faults import CudaUse, Failure, ProcessState
 from pytest_dataloader.protocol.lifetimes import Alive, Lingering, Started, WaitedForExit
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.progress import LoaderInfo, Note, PassDone
+from pytest_dataloader.protocol.progress import Counted, LoaderInfo, Note, PassDone
 from pytest_dataloader.protocol.samples import (
     Attributes,
     Generators,
@@ -24,8 +24,6 @@ from pytest_dataloader.protocol.samples import (
     Samples,
     SharedOffsets,
 )
-from pytest_dataloader.protocol.progress import Counted, LoaderInfo, Note, PassDone
-from pytest_dataloader.protocol.samples import Attributes, Generators, Samples, SharedOffsets
 from pytest_dataloader.protocol.usage import MemoryTotal, MemoryUse, SamplerCost
 
 #: The batches kept. A fault's cause is among the last ones, and a run may have millions.

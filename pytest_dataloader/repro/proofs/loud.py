@@ -9,6 +9,7 @@ from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.places import ErrorInfo
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.case import Case
+from pytest_dataloader.repro.proofs import leaving
 from pytest_dataloader.repro.proofs.proof import Proof
 
 _LOAD = "load(args.workers)"
@@ -41,6 +42,8 @@ def proof_of(found: Finding, trace: Trace, case: Case) -> Proof:
             return _missing_batches(trace, case)
         case "hang":
             return Proof([_LOAD], [r"DataLoader timed out|Timeout \("], timeout=True)
+        case "worker-crash" if trace.died_leaving and not trace.crashed:
+            return leaving.crash_proof()
         case "worker-crash":
             return _crash(found)
         case "cuda-in-worker":

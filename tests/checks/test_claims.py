@@ -1,0 +1,85 @@
+"""Each reproducer of a fault that raises nothing is verified, and passes once the fault is gone."""
+
+import subprocess
+import sys
+
+import pytest
+
+HEADER = """\
+import multiprocessing.util, os, subprocess, threading, time
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+"""
+#: By code: a loader with the fault, and the change that mends it.
+FAULTS = {
+    "length-mismatch": (
+        """
+class Evens:
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        return iter(range(0, 16, 2))
+
+def build():
+    return DataLoader(list(range(16)), sampler=Evens())
+""",
+        ("return 16", "return 8"),
+    ),
+    "missing-samples": (
+        """
+def build():
+    return DataLoader(list(range(4)), sampler=(n for n in range(4)))
+""",
+        ("(n for n in range(4))", "range(4)"),
+    ),
+    "slow-shutdown": (
+        """
+def start(worker):
+    threading.Thread(target=time.sleep, args=(99,), daemon=False).start()
+
+def build():
+    return DataLoader(list(range(4)), worker_init_fn=start)
+""",
+        ("daemon=False", "daemon=True"),
+    ),
+    "process-leak": (
+        """
+def start(worker):
+    subprocess.Popen(["sleep", "40"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+def build():
+    return DataLoader(list(range(4)), worker_init_fn=start)
+""",
+        ('subprocess.Popen(["sleep", "40"]', 'subprocess.run(["true"]'),
+    ),
+    "worker-crash": (
+        """
+def close(worker):
+    if worker:
+        os.abort()
+
+def start(worker):
+    multiprocessing.util.Finalize(None, close, args=(worker,), exitpriority=0)
+
+def build():
+    return DataLoader(list(range(4)), worker_init_fn=start)
+""",
+        ("os.abort()", "pass"),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", FAULTS)
+def test_the_script_fails_until_it_is_mended(project, code):
+    source, (faulty, mended) = FAULTS[code]
+    project.write(HEADER + source, "data.py")
+    project.write("from data import build\ndef test_it(dl): dl.check(build)")
+    project.pytest("--dl-start=fork", "--dl-epochs=2", "--dl-repro=out", "--dl-repro-budget=3")
+    (found,) = project.runs[0]["findings"]
+    assert (found["code"], found["reproducer"]["verified"]) == (code, True)
+    script = project.path / found["reproducer"]["path"]
+    assert faulty in script.read_text()
+    script.write_text(script.read_text().replace(faulty, mended))
+    subprocess.run([sys.executable, script], check=True, timeout=100)
