@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.protocol.programs import Experiment, Pass, Record
+from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay
 from pytest_dataloader.protocol.samples import Fingerprints, Samples
 
 #: A field must differ at this many places before its sameness elsewhere means anything.
@@ -55,6 +55,9 @@ class ExtraRuns(Protocol):
         batches: int | None = None,
     ) -> Trace:
         """Raises `Inconclusive` if the run does not end well."""
+
+    def run_cell(self, program: Replay, *, seed: int, batches: int, alone: bool = False) -> Trace:
+        """Runs the cell itself again, or with no workers if `alone`. The run may end badly."""
 
 
 def fetches(trace: Trace, epoch: int, worker: int | None = None) -> list[Samples]:

@@ -54,8 +54,10 @@ def silent_faults(
     for check in comparing_checks_for(real):
         try:
             for found in filter(None, check.compare(real, extra_runs, caveats)):
-                found.basis, found.surfaced_as = "compared", "no error"
-                found.without_workers = bool(found.without_workers)
+                # A check that says what the loop saw has also settled the rest.
+                if found.surfaced_as is None:
+                    found.basis, found.surfaced_as = "compared", "no error"
+                    found.without_workers = bool(found.without_workers)
                 provenance.name_indices(found, real)
                 yield found
         except evidence.Inconclusive as reason:

@@ -17,6 +17,7 @@ from pytest_dataloader.protocol.faults import CudaUse, Failure, ProcessState
 from pytest_dataloader.protocol.lifetimes import Alive, Lingering, Started, WaitedForExit
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Counted, LoaderInfo, Note, PassDone
+from pytest_dataloader.protocol.resuming import Delivered, Saved
 from pytest_dataloader.protocol.samples import (
     Attributes,
     Generators,
@@ -94,6 +95,9 @@ class Trace:
     generators: list[Generators] = field(default_factory=list)
     attributes: list[Attributes] = field(default_factory=list)
     shared_offsets: tuple[str, ...] = ()
+    #: In a run that saves or loads a state: each batch that the loop got, and each state.
+    deliveries: list[Delivered] = field(default_factory=list)
+    saved: list[Saved] = field(default_factory=list)
 
     counted: list[Counted] = field(default_factory=list)
     lingering: list[Lingering] = field(default_factory=list)
@@ -273,6 +277,8 @@ _LISTS: dict[type, str] = {
     SampleIds: "ids",
     Generators: "generators",
     Attributes: "attributes",
+    Delivered: "deliveries",
+    Saved: "saved",
     Counted: "counted",
     Lingering: "lingering",
     WaitedForExit: "exit_waits",

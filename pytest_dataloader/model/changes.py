@@ -351,6 +351,14 @@ CHANGES = (
     ),
     Change(
         "experiment",
+        "child.trainer.resuming:ResumingLoop",
+        "Under `resume`, extra runs save and load the loader's state. The one that loads it has "
+        "another seed, since `seed` would hide a shuffle that is not saved.",
+        "test_a_broken_loader_is_found",
+        "A loader that needs the first seed only while it is built gets a caveat.",
+    ),
+    Change(
+        "experiment",
         "child.taps.odd_sample:find_odd",
         "After a batch has failed, its samples are read or collated again to find the one at "
         "fault.",

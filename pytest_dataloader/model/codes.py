@@ -31,7 +31,9 @@ COMPARED = (
 )
 #: Raise nothing, and show in the cell's own run.
 TIMED = ("slow-shutdown",)
+#: Looked for only under the `resume` setting.
+RESUMED = ("resume-mismatch",)
 MEMORY = ("worker-memory", "memory-limit")
 #: Found only by a scan, which sees every sample.
 SCANNED = ("odd-sample",)
-CODES = LOUD + COMPARED + TIMED + MEMORY + SCANNED
+CODES = LOUD + COMPARED + TIMED + RESUMED + MEMORY + SCANNED

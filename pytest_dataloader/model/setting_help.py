@@ -29,6 +29,7 @@ HELP = {
     "held": ("N", "batches that the training loop holds at once (default: 2)"),
     "epochs": ("N", "epochs to run; 2 or more adds the checks across epochs (default: 1)"),
     "batches": ("N", "batches of each loader in each epoch, or all (default: 1000)"),
+    "resume": ("N[,N]", "save the state after N batches, and check a run that resumes from it"),
     "stall": ("SECONDS", "seconds without progress that make a hang (default: 30)"),
     "memory": ("SIZE", "limit on trainer, workers and shared memory together (default: none)"),
     "worker_memory": ("SIZE", "private memory that one worker may gain (default: no limit)"),

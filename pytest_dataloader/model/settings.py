@@ -111,6 +111,12 @@ def _list_of(parse: Parser[T], *, may_be_empty: bool = False) -> Parser[tuple[T,
     return parse_all
 
 
+def _stops(value: object) -> tuple[int, ...]:
+    if _word(value) == "off":
+        return ()
+    return _list_of(_whole(1, hint=": give the batches to stop after"), may_be_empty=True)(value)
+
+
 def _setting(default: T, parse: Parser[Any]) -> T:
     return field(default=default, metadata={"parse": parse})
 
@@ -141,6 +147,7 @@ class Settings:
     held: int = _setting(2, _whole(1, 1024))
     epochs: int = _setting(1, _whole(1))
     batches: int | None = _setting(1000, _or_none(_whole(1, hint=", or 'all'"), "all"))
+    resume: tuple[int, ...] = _setting((), _stops)
     stall: float = _setting(30.0, _seconds)
     memory: int | None = _setting(None, _SIZE)
     worker_memory: int | None = _setting(None, _SIZE)

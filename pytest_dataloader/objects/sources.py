@@ -142,6 +142,14 @@ def asks_for_length(loader: Any) -> bool:
     return type(sampler) in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
 
+def stateless_class(loader: Any) -> str | None:
+    """Its class's name, unless it can save and load a state. A wrapper may pass the calls on."""
+    with contextlib.suppress(Exception):
+        if callable(loader.state_dict) and callable(loader.load_state_dict):
+            return None
+    return type(loader).__name__
+
+
 def mark_as_ours(loader: Any) -> None:
     vars(loader)[_OURS] = True
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Style
@@ -90,6 +90,32 @@ class Replay:
     experiment: Experiment = field(default_factory=Experiment)
 
 
+class Stop(NamedTuple):
+    """A stopping point: after this many batches of this epoch."""
+
+    epoch: int
+    batches: int
+
+
+@dataclass(frozen=True)
+class SaveStates(Replay):
+    """An unbroken run that tells of each batch, and pickles the loader's state at each stop."""
+
+    stops: tuple[Stop, ...] = ()
+
+
+@dataclass(frozen=True)
+class Resume(Replay):
+    """Loads a state, and then runs its passes and tells of each batch."""
+
+    #: One pickle for each rank.
+    states: tuple[bytes, ...] = ()
+    #: The batches of the first pass that came before the stop. They count toward `batches`.
+    done: int = 0
+    #: Seeds the global generators once the loader is built.
+    seed: int | None = None
+
+
 @dataclass(frozen=True)
 class ListFiles:
     """Runs the loop, and tells of each file that is opened."""
@@ -125,4 +151,15 @@ class ReadAll:
     limit: int | None = None
 
 
-Program = ReadAll | Train | Referee | MeasureSpeed | Replay | ListFiles | Survey | Extract
+Program = (
+    ReadAll
+    | Train
+    | Referee
+    | MeasureSpeed
+    | Replay
+    | ListFiles
+    | Survey
+    | Extract
+    | SaveStates
+    | Resume
+)

@@ -69,6 +69,10 @@ class LoaderInfo:
     held: int = 2
     #: Loaders with the same stage are iterated at the same time.
     stage: int = 0
+    #: Under `resume`: the class of what the loop iterates, if that cannot save and load a state.
+    stateless: str | None = None
+    #: False if torch hands over the workers' batches as they come.
+    in_order: bool = True
     feed: Feed | None = None
 
     @property

@@ -34,6 +34,8 @@ class Samples:
     batch: Fingerprints | None = None
     #: The stream has no more, and all of it was recorded.
     ended: bool = False
+    #: What `sample_id` calls them. It is sent only with `batch`.
+    ids: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

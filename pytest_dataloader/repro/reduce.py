@@ -79,6 +79,7 @@ def _trial_settings(trace: Trace, found: Finding) -> Settings:
         ignore=(),
         start_is_given=overrules,
         confirm=False,
+        resume=(),
     )
 
 

@@ -77,6 +77,16 @@ class ExtraRuns:
         _require_success(trace)
         return trace
 
+    def run_cell(self, program: Replay, *, seed: int, batches: int, alone: bool = False) -> Trace:
+        if not self._caller.has_time():
+            raise Inconclusive("the test's timeout was near")
+        real = self._real.plan
+        # A hang here is a finding, so it takes the whole `stall`.
+        settings = replace(self._settings, seed=seed, batches=batches, stall=real.settings.stall)
+        if alone:
+            return self._supervise(Plan(MAIN, settings, program=program))
+        return self._supervise(replace(real, settings=settings, program=program))
+
     def occurs_without_workers(self, found: Finding) -> bool | None:
         """Tries the one batch first, and then the run up to there. None if time ran out."""
         real = self._real

@@ -30,13 +30,17 @@ from pytest_dataloader.runner.extra_runs import ExtraRuns
 
 @contextlib.contextmanager
 def noting_extra_runs():
-    noted, real_run = [], ExtraRuns.run
+    noted = []
 
-    def run(*args, **kwargs):
-        noted.append(real_run(*args, **kwargs))
-        return noted[-1]
+    def noting(method):
+        def run(*args, **kwargs):
+            noted.append(method(*args, **kwargs))
+            return noted[-1]
 
-    with mock.patch.object(ExtraRuns, "run", run):
+        return run
+
+    methods = {name: noting(getattr(ExtraRuns, name)) for name in ("run", "run_cell")}
+    with mock.patch.multiple(ExtraRuns, **methods):
         yield noted
 
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import loaders
 import numpy as np
 import psutil
+import resumable
 import torch
 from loaders import MIB, Blocks, Noisy, Numbers, Stream, reseed, share
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -293,6 +294,7 @@ UNCOMPARED = {"ignore": COMPARED}
 ONE_BY_ONE = {"batch_size": None}
 FOURS, EIGHTS = {"batch_size": 4}, {"batch_size": 8}
 
+RESUMING = {**MAIN, "resume": 2}
 RUNS = {
     "healthy": run(Numbers, **FOURS),
     "shm_too_small": run(lambda: Blocks(length=12), {"shm": "5M"}),
@@ -374,6 +376,10 @@ RUNS = {
     "stream_reseeded": run(NoisyStream, TWO_EPOCHS, worker_init_fn=reseed, **FOURS),
     "stream_seeded_by_id": run(NoisyStream, TWO_EPOCHS, worker_init_fn=seed_by_id, **FOURS),
     "stream_lost_global": run(lambda: rescaled(ScaledStream), SPAWN, **EIGHTS),
+    "resumes_early": run(lambda: resumable.Skipping(resumable.Table(length=12), -1), RESUMING),
+    "resumes_with_noise": run(
+        lambda: resumable.Skipping(resumable.Table(resumable.only_noise, 12)), RESUMING
+    ),
     "stream_inherited_global": run(lambda: rescaled(ScaledStream), **EIGHTS),
 }
 
@@ -429,6 +435,7 @@ CASES = [
     Case("used_up", "missing-samples", "is used up", "right_length"),
     Case("thread_each_epoch", "process-leak", "1 more thread", "three_threads"),
     Case("never_leaves", "slow-shutdown", "loses 10 s", "leaves_late"),
+    Case("resumes_early", "resume-mismatch", "repeats 4 samples", "resumes_with_noise"),
     Case("stale", "stale-worker-state", "dataset.epoch: 0 -> 1", "stale_but_unread"),
     Case("copied_generator", "duplicate-randomness", "from dataset.rng", "reseeded"),
     Case("seeded_by_id", "frozen-randomness", "draws of dataset.rng", "reseeded"),

@@ -67,6 +67,14 @@ class PlayedBack:
                 return self.unused.pop(position)
         raise NotRecorded(f"record this case again with tests/checks/record.py: {asked}")
 
+    def run_cell(self, program, *, seed, batches, alone=False):
+        for position, run in enumerate(self.unused):
+            plan, settings = run.plan, run.plan.settings
+            is_alike = (program, seed, batches) == (plan.program, settings.seed, settings.batches)
+            if is_alike and not (alone and run.loader.workers):
+                return self.unused.pop(position)
+        raise NotRecorded(f"record this case again with tests/checks/record.py: {program}")
+
 
 def verdict(recording, extra_runs):
     """The first finding, or None, from the checks in the order that a cell asks them."""

@@ -36,6 +36,10 @@ class BatchSamples:
     def is_in_hooks(self) -> bool:
         return self._in_hooks is not None
 
+    @property
+    def ids(self) -> list[str]:
+        return self._ids
+
     def begin_batch(self) -> None:
         self._read, self._ids, self._in_hooks, self._is_reading = [], [], None, False
 

@@ -149,7 +149,7 @@ class _FetchTap:
         if self._stream:
             # Between fetches torchdata asks the real iterator for its state.
             torch_internals.set_stream(self._fetcher, self._stream.real)
-        self._recorder.end()
+        self._recorder.end(self._samples.ids)
         self._samples.end_batch(self._batch, self._stream is not None)
 
     @contextlib.contextmanager

@@ -6,7 +6,7 @@ changes to the random generators.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -107,13 +107,14 @@ class Recorder:
     def stream_ended(self) -> None:
         self._ended = self._on and self._complete
 
-    def end(self) -> None:
+    def end(self, ids: Sequence[str]) -> None:
         place = self._batch.place
         if self._samples or self._ended:
             request, samples, rows = self._batch.request, tuple(self._samples), tuple(self._rows)
-            self._reporter.emit(
-                Samples(place, request, self._indices, samples, rows, self._collated, self._ended)
+            made = Samples(
+                place, request, self._indices, samples, rows, self._collated, self._ended
             )
+            self._reporter.emit(replace(made, ids=tuple(ids)) if self._collated else made)
         self._clear()
         if self._on and place.fetch < _TRACKED_FETCHES:
             self._read_generators(replace(place, fetch=place.fetch + 1))

@@ -107,6 +107,8 @@ class Builder:
         cell_loader = self._started_early.get(number) or CellLoader(loader.inner, number)
         feed = feeds.feed_of(loader.outer, loader.inner)
         info = replace(cell_loader.info, label=loader.label, stage=loader.stage, feed=feed)
+        if self._plan.settings.resume:
+            info = replace(info, stateless=sources.stateless_class(loader.outer))
         if self._plan.memory_limit and self._built_in_test:
             inherited = sum(each.bytes for each in holdings(cell_loader.roots))
             info = replace(info, inherited_bytes=inherited)

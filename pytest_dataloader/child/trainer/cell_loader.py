@@ -97,6 +97,8 @@ class CellLoader:
             built_at=built_at(loader),
             custom_collate=loader.collate_fn not in (default_collate, default_convert),
             held=self._plan.settings.held,
+            stateless=sources.stateless_class(loader) if self._plan.settings.resume else None,
+            in_order=vars(loader).get("in_order", True),
             feed=feeds.feed_of(loader, loader),
         )
 

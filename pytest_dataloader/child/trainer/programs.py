@@ -17,6 +17,7 @@ from pytest_dataloader.child.trainer.building import Builder
 from pytest_dataloader.child.trainer.loop import Loop
 from pytest_dataloader.child.trainer.pacing import Pacer
 from pytest_dataloader.child.trainer.reproducer import reduction
+from pytest_dataloader.child.trainer.resuming import ResumingLoop
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.programs import (
@@ -25,6 +26,8 @@ from pytest_dataloader.protocol.programs import (
     MeasureSpeed,
     ReadAll,
     Replay,
+    Resume,
+    SaveStates,
     Survey,
     Train,
 )
@@ -68,6 +71,12 @@ class ListingFiles(Looping):
             self._reporter.emit(Note("opened", (os.path.abspath(args[0]), writes)))
 
 
+class Resuming(Looping):
+    def run(self, stages: Stages) -> None:
+        loader = _first(stages)
+        ResumingLoop(self._job, self._pacer, loader.outer, self._builder.set_up(loader)).run()
+
+
 class Surveying(Looping):
     def run(self, stages: Stages) -> None:
         self._reporter.emit(Note("answer", reduction.parts_of(_first(stages).inner)))
@@ -107,6 +116,8 @@ _RUNNERS: dict[type, type[Looping]] = {
     Train: Looping,
     MeasureSpeed: Looping,
     Replay: Looping,
+    SaveStates: Resuming,
+    Resume: Resuming,
     ReadAll: Scanning,
     ListFiles: ListingFiles,
     Survey: Surveying,

@@ -1,0 +1,219 @@
+"""Words a `resume-mismatch`: the stopping point, and what was repeated, skipped or raised."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from pytest_dataloader.checks import evidence, text
+from pytest_dataloader.checks.fixes import resuming as fixes
+from pytest_dataloader.checks.resume.comparison import Mismatch
+from pytest_dataloader.checks.resume.rows import ID, INDEX, Key, Row, keys, tell_apart
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.result import Finding
+from pytest_dataloader.model.units import count
+from pytest_dataloader.protocol.programs import Stop
+from pytest_dataloader.protocol.resuming import Saved
+
+#: A finding lists no more ids or indices than this, and shows no more samples in a line.
+_MOST_LISTED, _MOST_SHOWN = 1000, 8
+
+
+class Wording:
+    def __init__(self, real: Trace, after: int, stop: Stop) -> None:
+        self._real, self._after = real, after
+        self._point = f"after {count(after, 'batch', 'batches')}"
+        if stop.epoch:
+            self._point += f" ({stop.batches:,} into epoch {stop.epoch})"
+
+    def _finding(self, sentence: str, rank: int, *parts: str | None, **facts: Any) -> Finding:
+        return text.finding("resume-mismatch", self._real, sentence, *parts, **facts)
+
+    def not_saved(self, saved: Saved, rank: int) -> Finding:
+        assert saved.error
+        sentence = f"state_dict() raised {saved.error.type}"
+        parts = [text.traceback(saved.error)]
+        if saved.culprits:
+            sentence = f"{text.first_few([each.path for each in saved.culprits])} cannot be pickled"
+            parts = [text.unpicklable(saved.culprits), fixes.FOR_UNPICKLABLE]
+        return self._finding(
+            f"{self._point}, {sentence}",
+            rank,
+            *parts,
+            culprits=[each.path for each in saved.culprits],
+            surfaced_as=text.headline(saved.error),
+            _error=saved.error,
+        )
+
+    def not_resumed(self, resumed: Trace, cause: Finding) -> Finding:
+        error = cause._error or (resumed.surfaced.error if resumed.surfaced else None)
+        stopped = [*resumed.crashed, *resumed.stuck]
+        what, shown = f"ended with a {cause.code}", None
+        if stopped:
+            shown = text.last_stack(stopped[0])
+        elif error:
+            what, shown = f"raised {error.type}", text.traceback(error)
+        return self._finding(
+            f"resumed {self._point}, the loader {what}",
+            0,
+            shown,
+            fixes.FOR_FAILED_LOAD,
+            surfaced_as=text.surfaced(resumed),
+            _error=None if stopped else error,
+        )
+
+    def mismatch(self, found: Mismatch, rank: int) -> Finding:
+        tally = _Tally(found)
+        who = "the next epoch" if found.is_later else "the loader"
+        named = tally.repeated or tally.skipped or tally.new
+        return self._finding(
+            f"resumed {self._point}, {who} {tally.summary()}",
+            rank,
+            tally.evidence(),
+            *self._fix(found, tally),
+            indices=_names(named, INDEX),
+            ids=_names(named, ID),
+            surfaced_as="no error",
+            basis="compared",
+        )
+
+    def _fix(self, found: Mismatch, tally: _Tally) -> Sequence[str]:
+        is_stream = self._real.loader.stream
+        if found.is_later:
+            return [fixes.FOR_NEXT_EPOCH]
+        if found.got and len(found.got) == len(found.want) + len(found.before) and found.whole:
+            return fixes.for_restart(is_stream)
+        if tally.starts_again():
+            return fixes.for_restart(is_stream)
+        if tally.repeated and tally.skipped:
+            return fixes.FOR_SHUFFLE
+        if tally.repeated or (tally.surplus > 0 and not tally.new):
+            return [fixes.FOR_REPEATS]
+        if tally.skipped or tally.surplus < 0:
+            return [fixes.for_gaps(is_stream)]
+        return fixes.FOR_SHUFFLE
+
+
+def _names(rows: Sequence[Row], name: str) -> list[Any]:
+    return [row.names[name] for row in rows[:_MOST_LISTED] if name in row.names]
+
+
+class _Tally:
+    """What a resumed run repeated and skipped, and what it gave that no unbroken run did."""
+
+    def __init__(self, found: Mismatch) -> None:
+        self._found, self._fields = found, found.fields
+        self.surplus = len(found.got) - len(found.want)
+        self.repeated: list[Row] = []
+        self.skipped: list[Row] = []
+        self.new: list[Row] = []
+        # Fields with few values, such as a label, show a difference but name no sample.
+        self._is_exact = bool({ID, INDEX} & set(self._fields)) or tell_apart(
+            found.before + found.want, self._fields
+        )
+        if not self._is_exact:
+            return
+        known = set(self._keys(found.before + found.want))
+        for row in self._beyond(found.got, found.want):
+            (self.repeated if self._keys([row])[0] in known else self.new).append(row)
+        self.skipped = self._beyond(found.want, found.got)
+        if not found.whole and self.surplus >= 0:
+            self._leave_out_the_edge()
+
+    def _keys(self, rows: Sequence[Row]) -> list[Key]:
+        return keys(rows, self._fields)
+
+    def _beyond(self, rows: Sequence[Row], others: Sequence[Row]) -> list[Row]:
+        """Those of `rows` that `others` has no match for."""
+        left = Counter(self._keys(others))
+        unmatched = []
+        for row, key in zip(rows, self._keys(rows), strict=True):
+            left[key] -= 1
+            if left[key] < 0:
+                unmatched.append(row)
+        return unmatched
+
+    def _leave_out_the_edge(self) -> None:
+        """Where both runs were cut short, one that lags has not yet come to the other's last."""
+        found = self._found
+        if self.repeated and not self.new:
+            late = {id(row) for row in found.want[len(found.want) // 2 :]}
+            if self.starts_again() or all(id(row) in late for row in self.skipped):
+                self.skipped = []
+        elif self.skipped and len(self.new) < len(found.got):
+            self.new = []
+
+    def starts_again(self) -> bool:
+        """Whether the resumed run gave the epoch from its first sample on."""
+        before, got = self._found.before, self._found.got
+        head = before[: len(got)]
+        same = Counter(self._keys(head)) == Counter(self._keys(got[: len(head)]))
+        return self._is_exact and bool(head) and same
+
+    def summary(self) -> str:
+        parts = []
+        if self.repeated:
+            parts.append(f"repeats {count(len(self.repeated), 'sample')}")
+        if self.skipped:
+            parts.append(f"skips {count(len(self.skipped), 'sample')}")
+        if self.new:
+            parts.append(f"gives {count(len(self.new), 'sample')} that the unbroken run did not")
+        if parts:
+            return " and ".join(parts)
+        if self.surplus:
+            return (
+                f"{'repeats' if self.surplus > 0 else 'skips'} {count(abs(self.surplus), 'sample')}"
+            )
+        return "gives the rest in another order" if self._is_exact else "gives other samples"
+
+    def evidence(self) -> str:
+        found = self._found
+        numbers = (
+            f"{count(len(found.got), 'sample')} came, and {len(found.want):,} in an unbroken run"
+        )
+        if not self._fields:
+            return text.block(f"{numbers}.", "No field tells which; `sample_id` would name them.")
+        pairs = enumerate(zip(self._keys(found.want), self._keys(found.got), strict=False))
+        shorter = min(len(found.want), len(found.got))
+        at = next((position for position, (one, other) in pairs if one != other), shorter)
+        lines = {
+            "unbroken": found.want[at:],
+            "resumed": found.got[at:],
+            "repeated": self.repeated,
+            "skipped": self.skipped,
+        }
+        fields = self._fields[: evidence.EXAMPLES]
+        # A number or a text says more in a line than an array does.
+        rows = found.want or found.got
+        short = [name for name in fields if _is_short(rows[0], name)]
+        fields = short if tell_apart(rows, short) else fields
+        return text.block(
+            f"{', '.join(fields)}, from the first sample that differs:",
+            *(
+                f"  {name:9} {_show(rows, fields)}"
+                for name, rows in lines.items()
+                if rows or name in ("unbroken", "resumed")
+            ),
+        )
+
+
+def _is_short(row: Row, field: str) -> bool:
+    return field not in row.fields or row.fields[field].kind != "array"
+
+
+def _show(rows: Sequence[Row], fields: Sequence[str]) -> str:
+    if not rows:
+        return "(the epoch ends)"
+    is_short = len(fields) == 1 and _is_short(rows[0], fields[0])
+    most = _MOST_SHOWN if is_short else evidence.EXAMPLES
+    shown = [" ".join(_value(row, field) for field in fields) for row in rows[:most]]
+    if len(rows) > most:
+        shown.append("...")
+    return ", ".join(shown)
+
+
+def _value(row: Row, field: str) -> str:
+    if field in row.names:
+        return text.clip(str(row.names[field]), 60)
+    return row.fields[field].shown if field in row.fields else "(none)"
