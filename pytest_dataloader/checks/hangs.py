@@ -5,7 +5,7 @@ A lost batch and a dead worker also stall the loop, so their checks come before 
 
 from __future__ import annotations
 
-from pytest_dataloader.checks import provenance, text
+from pytest_dataloader.checks import hidden, provenance, text
 from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
@@ -14,6 +14,10 @@ from pytest_dataloader.protocol.progress import Phase
 
 #: Further workers are most often stuck in the same place, so their stacks add only length.
 _MOST_STACKS = 8
+_FIX = (
+    "Fix: Find what the last frame waits for. A timeout on that wait turns the hang into an "
+    "error that can be handled. If it is only slow, raise the `stall` setting."
+)
 
 
 @on_trace(70, "hang", tried_alone=("hang",))
@@ -26,15 +30,21 @@ def hang(trace: Trace) -> Finding | None:
     waited = "the loader's timeout"
     if trace.stalled_for:
         waited = f"{trace.stalled_for:.1f} s"
+    sentence = (
+        f"no progress for {waited}: {text.process(first.worker)} is stuck "
+        f"{text.doing(trace, first)}"
+    )
+    advice = [_FIX]
+    if caught := next((each for each in trace.hidden if each.place.worker == first.worker), None):
+        sentence += f", where it catches {caught.error.type} and goes on"
+        advice = [*hidden.evidence(caught, "The read hides this error"), *hidden.FIX_FOR_RETRIES]
     return text.finding(
         "hang",
         trace,
-        f"no progress for {waited}: {text.process(first.worker)} is stuck "
-        f"{text.doing(trace, first)}",
+        sentence,
         *(_stack_of(trace, state) for state in stuck[:_MOST_STACKS]),
         provenance.evidence(first.sample),
-        "Fix: Find what the last frame waits for. A timeout on that wait turns the hang into an "
-        "error that can be handled. If it is only slow, raise the `stall` setting.",
+        *advice,
         indices=list(first.indices),
         worker=text.worker_of(first.worker),
         _request=first.request,

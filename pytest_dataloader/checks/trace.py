@@ -12,8 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pytest_dataloader.model.places import Frame
+from pytest_dataloader.protocol.aliases import Overlap, Overwritten
 from pytest_dataloader.protocol.batches import Batch, ShmFull, ShmUse, TensorInfo
-from pytest_dataloader.protocol.faults import CudaUse, Failure, ProcessState
+from pytest_dataloader.protocol.faults import CudaUse, Failure, Hidden, ProcessState
 from pytest_dataloader.protocol.lifetimes import Alive, Lingering, Started, WaitedForExit
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Counted, LoaderInfo, Note, PassDone
@@ -57,6 +58,8 @@ class Trace:
     longest_wait: float = 0.0
 
     failures: list[Failure] = field(default_factory=list)
+    #: Errors that the user's code caught and hid. Only an experiment, or a stuck process, tells.
+    hidden: list[Hidden] = field(default_factory=list)
     #: What the training loop caught.
     surfaced: Failure | None = None
     #: Workers' errors that torch raised again in the trainer.
@@ -98,6 +101,8 @@ class Trace:
     #: In a run that saves or loads a state: each batch that the loop got, and each state.
     deliveries: list[Delivered] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
+    overlaps: list[Overlap] = field(default_factory=list)
+    overwritten: list[Overwritten] = field(default_factory=list)
 
     counted: list[Counted] = field(default_factory=list)
     lingering: list[Lingering] = field(default_factory=list)
@@ -279,6 +284,9 @@ _LISTS: dict[type, str] = {
     Attributes: "attributes",
     Delivered: "deliveries",
     Saved: "saved",
+    Overlap: "overlaps",
+    Overwritten: "overwritten",
+    Hidden: "hidden",
     Counted: "counted",
     Lingering: "lingering",
     WaitedForExit: "exit_waits",

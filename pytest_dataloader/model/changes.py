@@ -131,6 +131,20 @@ CHANGES = (
     ),
     Change(
         "tap",
+        "child.taps.overwrites:OverwriteTap",
+        "The addresses of the first batches' samples are compared. If some are shared, an extra "
+        "run reads them one at a time.",
+        "test_what_is_shared_and_sound_stays_silent",
+    ),
+    Change(
+        "tap",
+        "objects.handlers:may_hide_errors",
+        "The source of the dataset's code is searched for `except` blocks, so that only a loader "
+        "that has one pays for a traced run.",
+        "test_the_cells_own_run_is_not_traced",
+    ),
+    Change(
+        "tap",
         "child.trainer.cell_loader:CellLoader",
         "The loader is described, and its `worker_init_fn` reports errors whole. Only torch's "
         "own samplers are asked for their length.",
@@ -342,6 +356,13 @@ CHANGES = (
         "child.trainer.counting:report",
         "Asking for a length runs the user's code, so only a run that reads no sample does it.",
         "test_the_cells_own_run_never_asks_for_the_length",
+    ),
+    Change(
+        "experiment",
+        "child.taps.hidden_errors:HiddenErrors",
+        "An extra run, or a process that is stuck, is traced for the errors that it hides. A "
+        "real-time signal asks the stuck one.",
+        "test_a_retry_loop_names_its_error_and_the_fix_works",
     ),
     Change(
         "experiment",

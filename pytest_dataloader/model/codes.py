@@ -26,6 +26,7 @@ COMPARED = (
     "data-mismatch",
     "stale-worker-state",
     "dataset-mutated",
+    "aliased-samples",
     "length-mismatch",
     "process-leak",
 )

@@ -111,6 +111,17 @@ def _is_users(kind: type) -> bool:
     return bool(file) and origin_of(str(file)) == "user"
 
 
+def functions_of(value: Any) -> list[types.FunctionType]:
+    """The value itself if it is a function, and the methods that the user's classes give it."""
+    found = [value]
+    for kind in type(value).__mro__[:-1]:
+        if _is_users(kind):
+            found += vars(kind).values()
+    wrappers = (types.MethodType, staticmethod, classmethod)
+    found = [each.__func__ if type(each) in wrappers else each for each in found]
+    return [each for each in found if is_a(each, types.FunctionType)]
+
+
 def _used_by_code(path: str, value: Any) -> Iterator[Edge]:
     """Class attributes, closures and globals: state that is the user's but no instance's."""
     functions = [value.__func__ if is_a(value, types.MethodType) else value]

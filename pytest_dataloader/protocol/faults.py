@@ -61,6 +61,17 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Hidden:
+    """An error that the code which reads samples caught, and did not pass on."""
+
+    place: Place
+    error: ErrorInfo
+    #: The `except` line.
+    handler: Frame
+    indices: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
 class CudaUse:
     place: Place
     #: Where CUDA was first used.

@@ -62,6 +62,10 @@ class Experiment:
     count_requests: bool = False
     #: Notes the line that starts each process and thread, and lets those end that will.
     trace_starts: bool = False
+    #: Fingerprints each sample as it is returned, and again before its batch is collated.
+    watch_overwrites: bool = False
+    #: Traces the code that reads samples, for the errors that it catches and hides.
+    trace_errors: bool = False
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,8 @@ class LoaderInfo:
     #: False if torch hands over the workers' batches as they come.
     in_order: bool = True
     feed: Feed | None = None
+    #: The user's code behind the dataset has an `except` block that could hide an error.
+    may_hide_errors: bool = False
 
     @property
     def prefetched(self) -> int:

@@ -10,3 +10,6 @@ if hasattr(signal, "SIGRTMIN"):
     DUMP_STACK, REPORT_MEMORY = signal.SIGRTMIN + 11, signal.SIGRTMIN + 12
 else:
     DUMP_STACK, REPORT_MEMORY = signal.SIGUSR1, signal.SIGUSR2
+
+#: Asks a stuck process for the errors that it keeps catching. The user signals are both taken.
+TRACE_ERRORS = signal.SIGRTMIN + 13 if hasattr(signal, "SIGRTMIN") else None

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pytest_dataloader.checks import judge, scope
+from pytest_dataloader.checks import hidden, judge, scope
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.cell import Cell, why_unavailable
@@ -85,6 +85,8 @@ def examine(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Examine
     else:
         caveats += share.caveats_of(job, trace, stopped=False)
         findings = list(_silent_faults(job, trace, caller, caveats))
+        if not findings:
+            caveats += _hidden_errors(job, trace, caller)
     if ruling:
         findings += ruling.findings
         caveats += ruling.caveats
@@ -111,8 +113,24 @@ def _explained(found: Finding, job: Job, trace: Trace, caller: Caller) -> Findin
         found.without_workers = True
     elif trace.loaders and found.without_workers is None and judge.is_tried_alone(found):
         found.without_workers = extra_runs.occurs_without_workers(found)
+    _add_hidden_error(found, trace, extra_runs)
     scope.say_scope(found, trace)
     return found
+
+
+def _add_hidden_error(found: Finding, trace: Trace, extra_runs: ExtraRuns) -> None:
+    if hidden.may_explain(found, trace):
+        hidden.add_to(found, trace, extra_runs.hidden_errors(found))
+
+
+def _hidden_errors(job: Job, trace: Trace, caller: Caller) -> Iterator[str]:
+    """The caveats of a run with no finding."""
+    if set(trace.plan.settings.ignore).issuperset(COMPARED):
+        return
+    numbers = [number for number, info in trace.loaders.items() if info.may_hide_errors]
+    for number in numbers[:_COMPARED_LOADERS]:
+        part = replace(trace, current=number)
+        yield from hidden.caveats(part, ExtraRuns(job, part, caller).hidden_errors(None))
 
 
 def _silent_faults(job: Job, trace: Trace, caller: Caller, caveats: list[str]) -> Iterator[Finding]:
@@ -125,10 +143,12 @@ def _silent_faults(job: Job, trace: Trace, caller: Caller, caveats: list[str]) -
     if len(parts) > _COMPARED_LOADERS:
         caveats.append(f"only the first {_COMPARED_LOADERS} loaders' samples were compared")
     for part in parts[:_COMPARED_LOADERS]:
-        for found in judge.silent_faults(part, ExtraRuns(job, part, caller), caveats):
+        extra_runs = ExtraRuns(job, part, caller)
+        for found in judge.silent_faults(part, extra_runs, caveats):
             # A later loader's data may depend on the training before it, which is not replayed.
             if in_script and part.current and found.code == "data-mismatch":
                 continue
+            _add_hidden_error(found, part, extra_runs)
             scope.say_scope(found, part)
             yield found
             if found.code not in trace.plan.settings.ignore:

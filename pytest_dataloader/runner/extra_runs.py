@@ -14,6 +14,7 @@ from pytest_dataloader.checks.evidence import Inconclusive
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.cell import MAIN, Cell
 from pytest_dataloader.model.result import Finding
+from pytest_dataloader.protocol.faults import Hidden
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay
@@ -25,6 +26,8 @@ from pytest_dataloader.runner.supervisor import supervise
 
 #: A larger batch is not read again one index at a time.
 _MOST_NARROWED = 64
+#: About this many samples are read again, to learn whether their reads hide errors.
+_TRACED_SAMPLES = 256
 
 
 def for_current_loader(job: Job, trace: Trace) -> Job:
@@ -106,6 +109,25 @@ class ExtraRuns:
             if _is_same_fault(found, judge.cause(self._supervise(plan))):
                 return True
         return False
+
+    def hidden_errors(self, found: Finding | None) -> list[Hidden]:
+        """Reads the batch at fault again, or else the first ones, with the user's code traced."""
+        real = self._real
+        if not self._caller.has_time():
+            return []
+        passes, cell = (Pass(0),), real.plan.cell
+        samples = max((batch.samples for batch in real.batches), default=0)
+        batches = max(_TRACED_SAMPLES // max(samples, 1), real.loader.workers, 1)
+        if found and found._place:
+            # This run fails again, and that ends it.
+            batches = real.batches_from[real.current] + real.loader.in_flight
+            if found._request is not None:
+                passes = (Pass(found._place.epoch, (found._request,)),)
+        else:
+            batches = min(batches, real.plan.settings.batches or batches)
+        program = Replay(passes, experiment=Experiment(trace_errors=True))
+        settings = replace(self._settings, batches=batches)
+        return self._supervise(Plan(cell, settings, real.plan.backend, program)).hidden
 
     def narrow(self, trace: Trace) -> Trace | None:
         """`__getitems__` crashed or hung on a whole batch, so ask it for each index alone."""

@@ -16,6 +16,7 @@ import psutil
 
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.units import GIB
+from pytest_dataloader.objects import handlers
 from pytest_dataloader.protocol import signals
 from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
 from pytest_dataloader.protocol.container import Container
@@ -35,6 +36,11 @@ _DUMP_SECONDS = 0.05
 _MEMORY_SECONDS, _MEMORY_SHARE = 0.05, 4
 #: A source that is over the memory limit may go on building for this long.
 _SOURCE_SECONDS = 5.0
+
+
+def _may_be_retrying(state: ProcessState) -> bool:
+    has_handler = any(handlers.handlers_at(frame.file, frame.line) for frame in state.frames)
+    return state.phase == Phase.FETCH and has_handler
 
 
 class Monitor:
@@ -135,6 +141,7 @@ class Monitor:
         has_taps = not isinstance(trace.plan.program, Referee)
         if has_taps and (trace.stalled_for or timed_out):
             self._ask_for_stacks(slots)
+            self._ask_for_hidden_errors(slots)
         self._turn_to_faulty_loader()
 
     def _ask_for_stacks(self, slots: dict[int, Slot]) -> None:
@@ -145,6 +152,15 @@ class Monitor:
         self._wait_until(lambda: all(map(self._channel.dumped_stack, stuck)))
         time.sleep(_DUMP_SECONDS)
         self._trace.stuck = [self._state(number, slot, None) for number, slot in stuck.items()]
+
+    def _ask_for_hidden_errors(self, slots: dict[int, Slot]) -> None:
+        """A read that never ends may be one that fails, and is tried again and again."""
+        trace = self._trace
+        workers = {state.worker for state in trace.stuck if _may_be_retrying(state)}
+        asked = {number: slot for number, slot in slots.items() if slot.worker in workers}
+        if asked and signals.TRACE_ERRORS:
+            self._signal(asked, signals.TRACE_ERRORS)
+            self._wait_until(lambda: workers <= {each.place.worker for each in trace.hidden})
 
     def _turn_to_faulty_loader(self) -> None:
         """One loader's worker may fail while the loop is at another."""

@@ -168,6 +168,26 @@ class Centred(Numbers):
         return row
 
 
+class Buffered(Numbers):
+    def __init__(self, is_written):
+        super().__init__()
+        self.buffer, self.is_written = np.zeros(2), is_written
+
+    def __getitem__(self, index):
+        if self.is_written:
+            self.buffer[:] = index
+        return self.buffer
+
+
+def retry(name, tries):
+    for _ in range(tries):
+        try:
+            return getattr(torch, name)(2)
+        except AttributeError:
+            time.sleep(0.1)
+    return torch.zeros(2)
+
+
 class Scaled(Numbers):
     def __init__(self):
         super().__init__()
@@ -348,6 +368,10 @@ RUNS = {
     "columns": run(Columns, MAIN, collate_fn=list, **FOURS),
     "changes_its_rows": run(lambda: Centred(copies=False), {**MAIN, **TWO_EPOCHS}, **FOURS),
     "counts_its_reads": run(lambda: Centred(copies=True), {**MAIN, **TWO_EPOCHS}, **FOURS),
+    "one_buffer": run(lambda: Buffered(is_written=True), MAIN, **FOURS),
+    "one_constant": run(lambda: Buffered(is_written=False), MAIN, **FOURS),
+    "retries_for_ever": run(at_five(lambda: retry("eons", 10**9)), {"stall": 1}, **ONE_BY_ONE),
+    "retries_twice": run(at_five(lambda: retry("eons", 2)), MAIN, **ONE_BY_ONE),
     "wrong_length": run(Numbers, MAIN, batch_sampler=Pairs(4)),
     "right_length": run(Numbers, MAIN, batch_sampler=Pairs(2)),
     "used_up": run(Numbers, {**MAIN, **TWO_EPOCHS}, sampler=iter([0, 1])),
@@ -431,6 +455,8 @@ CASES = [
     ),
     Case("short_batch", "missing-samples", "returned 3 samples for the 4 indices", "columns"),
     Case("changes_its_rows", "dataset-mutated", "dataset.rows", "counts_its_reads"),
+    Case("one_buffer", "aliased-samples", "lies in dataset.buffer", "one_constant"),
+    Case("retries_for_ever", "hang", "where it catches AttributeError", "retries_twice"),
     Case("wrong_length", "length-mismatch", "is 4, but 2 batches came", "right_length"),
     Case("used_up", "missing-samples", "is used up", "right_length"),
     Case("thread_each_epoch", "process-leak", "1 more thread", "three_threads"),

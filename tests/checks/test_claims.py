@@ -33,6 +33,38 @@ def build():
 """,
         ("(n for n in range(4))", "range(4)"),
     ),
+    "aliased-samples": (
+        """
+class Reads:
+    def __init__(self):
+        self.buffer = np.zeros(2)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.buffer[:] = index
+        return {"wave": self.buffer[:]}
+
+def build():
+    return DataLoader(Reads(), batch_size=4)
+""",
+        ("self.buffer[:]}", "self.buffer.copy()}"),
+    ),
+    "aliased-samples in a stream": (
+        """
+class Rows(IterableDataset):
+    def __iter__(self):
+        row = {}
+        for number in range(8):
+            row["label"] = number
+            yield row
+
+def build():
+    return DataLoader(Rows(), batch_size=4)
+""",
+        ("yield row", "yield dict(row)"),
+    ),
     "slow-shutdown": (
         """
 def start(worker):
@@ -71,9 +103,10 @@ def build():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("code", FAULTS)
-def test_the_script_fails_until_it_is_mended(project, code):
-    source, (faulty, mended) = FAULTS[code]
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_script_fails_until_it_is_mended(project, name):
+    source, (faulty, mended) = FAULTS[name]
+    code, *_ = name.split()
     project.write(HEADER + source, "data.py")
     project.write("from data import build\ndef test_it(dl): dl.check(build)")
     project.pytest("--dl-start=fork", "--dl-epochs=2", "--dl-repro=out", "--dl-repro-budget=3")

@@ -120,7 +120,7 @@ class SlowThird:
 @pytest.mark.slow
 def test_a_worker_that_is_still_reading_is_not_slow_to_leave(run):
     result = run(SlowThird(), "fork", {**ONE_WORKER, "batches": 1})
-    assert (result.findings, result.caveats) == ([], ["cut short after 1 batch"])
+    assert result.ok and not [caveat for caveat in result.caveats if "leaving" in caveat]
 
 
 def abort_at_any_other_thread():

@@ -17,6 +17,7 @@ from torch.utils.data import Subset, get_worker_info
 from pytest_dataloader.child.taps import trail
 from pytest_dataloader.child.taps.batch_samples import BatchSamples
 from pytest_dataloader.child.taps.collating import CollateTap
+from pytest_dataloader.child.taps.overwrites import OverwriteTap
 from pytest_dataloader.child.taps.recorder import Recorder
 from pytest_dataloader.child.taps.reporter import Reporter, current_reporter
 from pytest_dataloader.child.taps.stand_ins import NotingIndices, NotingStream
@@ -78,6 +79,7 @@ class _FetchTap:
         self._dataset, self._batched = dataset, batched
         self._recorder = Recorder(reporter, {"dataset": dataset, "collate_fn": collate}, batched)
         self._samples = BatchSamples(reporter, dataset)
+        self._overwrites = OverwriteTap(reporter, dataset)
         self._collating = CollateTap(reporter, self._recorder, self._samples, collate, batched)
         self._batch = Batch(self._slot.place)
         self._stream: NotingStream | None = None
@@ -90,13 +92,16 @@ class _FetchTap:
         self._fetcher, self._real_fetch = fetcher, fetcher.fetch
         fetcher.fetch = self.fetch
         if (iterator := torch_internals.stream_of(fetcher)) is not None:
-            self._stream = NotingStream(iterator, self._samples, self._recorder)
+            self._stream = NotingStream(iterator, self._samples, self._recorder, self._overwrites)
         else:
             self._one_by_one = _reads_one_by_one(self._dataset)
+        self._overwrites.attach_to(fetcher, iterator)
 
     def collate(self, data: Any) -> Any:
         if self._stream:
             self._batch.indices = self._stream.taken()
+        if self._batched and type(data) is list:
+            self._overwrites.end_batch(data, self._batch)
         is_stream = self._stream is not None
         return self._collating.collate(data, self._batch, is_stream, self._one_by_one)
 
@@ -104,7 +109,7 @@ class _FetchTap:
         reporter = self._reporter
         request = self._begin(request)
         try:
-            with self._reporting():
+            with self._reporting(), self._tracing():
                 data = self._real_fetch(request)
             self._recorder.add_batch(data)
         finally:
@@ -151,6 +156,11 @@ class _FetchTap:
             torch_internals.set_stream(self._fetcher, self._stream.real)
         self._recorder.end(self._samples.ids)
         self._samples.end_batch(self._batch, self._stream is not None)
+
+    def _tracing(self) -> contextlib.AbstractContextManager[None]:
+        if self._reporter.plan.experiment.trace_errors:
+            return self._reporter.hidden_errors.tracing()
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from pytest_dataloader.child.taps import census, cuda, sharing
+from pytest_dataloader.child.taps.hidden_errors import HiddenErrors
 from pytest_dataloader.objects import holdings
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.objects.graph import walk
@@ -24,7 +25,7 @@ from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.faults import CudaUse, Failure
 from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.setup import ProcessSetup
-from pytest_dataloader.protocol.signals import DUMP_STACK, REPORT_MEMORY
+from pytest_dataloader.protocol.signals import DUMP_STACK, REPORT_MEMORY, TRACE_ERRORS
 from pytest_dataloader.protocol.usage import Holding, MemoryUse
 from pytest_dataloader.system import memory
 
@@ -54,6 +55,9 @@ class Reporter:
         faulthandler.register(DUMP_STACK, self._stack, all_threads=True)
         if self.plan.memory_limit:
             signal.signal(REPORT_MEMORY, lambda *_: self.report_memory(explain=True))
+        self.hidden_errors = HiddenErrors(self.slot, self.emit)
+        if TRACE_ERRORS:
+            signal.signal(TRACE_ERRORS, self.hidden_errors.on_signal)
 
     @property
     def descriptors(self) -> list[int]:

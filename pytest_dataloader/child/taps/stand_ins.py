@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_dataloader.child.taps.batch_samples import BatchSamples
+from pytest_dataloader.child.taps.overwrites import OverwriteTap
 from pytest_dataloader.child.taps.recorder import Recorder
 
 
@@ -25,8 +26,15 @@ class NotingIndices(list[Any]):
 class NotingStream:
     """A stream's iterator. A sample's index is its position in this process's share."""
 
-    def __init__(self, real: Iterator[Any], samples: BatchSamples, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        real: Iterator[Any],
+        samples: BatchSamples,
+        recorder: Recorder,
+        overwrites: OverwriteTap,
+    ) -> None:
         self.real, self._samples, self._recorder = real, samples, recorder
+        self._overwrites = overwrites
         self._position = self._batch_start = 0
 
     def begin_batch(self) -> None:
@@ -50,4 +58,5 @@ class NotingStream:
         self._position += 1
         self._recorder.add_streamed(sample)
         self._samples.add_item(sample)
+        self._overwrites.add(sample)
         return sample

@@ -17,9 +17,10 @@ from pytest_dataloader.child.trainer import conditions, kept_iterators
 from pytest_dataloader.child.trainer.worker_context import WorkerContext
 from pytest_dataloader.child.worker.worker import ReportingInit
 from pytest_dataloader.compat import torch_internals
-from pytest_dataloader.objects import feeds, generators, sources
+from pytest_dataloader.objects import feeds, generators, handlers, sources
 from pytest_dataloader.objects.builders import built_at
 from pytest_dataloader.objects.graph import is_a
+from pytest_dataloader.protocol.programs import Train
 from pytest_dataloader.protocol.progress import LoaderInfo
 
 #: Each generator's state is sent to the controller, and a dataset may hold one for each sample.
@@ -81,6 +82,7 @@ class CellLoader:
 
     def _describe(self, number: int, workers: int, own_workers: int) -> LoaderInfo:
         loader = self.loader
+        is_own_run = isinstance(self._plan.program, Train)
         return LoaderInfo(
             number=number,
             name=type(loader).__name__,
@@ -100,6 +102,7 @@ class CellLoader:
             stateless=sources.stateless_class(loader) if self._plan.settings.resume else None,
             in_order=vars(loader).get("in_order", True),
             feed=feeds.feed_of(loader, loader),
+            may_hide_errors=is_own_run and handlers.may_hide_errors({"dataset": loader.dataset}),
         )
 
     def _add_taps(self) -> None:

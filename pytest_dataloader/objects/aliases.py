@@ -1,0 +1,110 @@
+"""Finds the parts that several samples have in common: one object, or one stretch of memory.
+
+The taps call it on samples that are on their way to `collate_fn`. It reads no element and runs
+none of a value's methods. Sharing is no fault by itself, since a constant may well be shared.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+import pathlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.objects.graph import ATOMS, Edge, is_a, is_tensor, walk
+from pytest_dataloader.objects.structure import MOST_FIELDS, is_image, parts_of, plain_array
+
+#: A buffer that is used again comes round within this many samples.
+MOST_SAMPLES = 32
+_DEEPEST = 4
+#: These cannot be written to, or hold nothing that training reads.
+_CONSTANTS = (enum.Enum, pathlib.PurePath)
+
+
+class _Span(NamedTuple):
+    """Addresses, from the first that is used to just past the last."""
+
+    start: int
+    end: int
+
+    def overlaps(self, other: _Span) -> bool:
+        return self.start < other.end and other.start < self.end
+
+
+def is_ndarray(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and is_a(value, numpy.ndarray)
+
+
+def _span_of(value: Any) -> _Span | None:
+    """What is no array is given the address of the object itself."""
+    if is_tensor(value):
+        # Sparse and nested tensors raise, since they have no one stretch of memory.
+        with contextlib.suppress(RuntimeError), torch_internals.unobserved():
+            if not (torch_internals.has_own_operators(value) or value.is_meta):
+                size = value.element_size()
+                strides = [size * stride for stride in value.stride()]
+                return _strided(value.data_ptr(), value.shape, strides, size)
+        return None
+    if is_ndarray(value):
+        array = plain_array(value)
+        address, _ = array.__array_interface__["data"]
+        return _strided(address, array.shape, array.strides, array.itemsize)
+    return _Span(id(value), id(value) + 1)
+
+
+def _strided(address: int, shape: Sequence[int], strides: Sequence[int], size: int) -> _Span | None:
+    if 0 in shape:
+        return None
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    back = sum(reach for reach in reaches if reach < 0)
+    forward = sum(reach for reach in reaches if reach > 0)
+    return _Span(address + back, address + forward + size)
+
+
+def _descend(path: str, value: Any, depth: int) -> Iterator[Edge]:
+    if is_tensor(value) or is_ndarray(value) or is_image(value) or is_a(value, bytearray):
+        yield path, value
+        return
+    if is_a(value, (*ATOMS, *_CONSTANTS)) or callable(value):
+        return
+    parts: list[Edge] = []
+    with contextlib.suppress(Exception):
+        parts = list(itertools.islice(parts_of(value, objects=True) or (), MOST_FIELDS))
+    if is_a(value, list) or (parts and not is_a(value, tuple)):
+        yield path, value
+    if depth < _DEEPEST:
+        for step, item in parts:
+            yield from _descend(path + step, item, depth + 1)
+
+
+def writable_parts(sample: Any, root: str = "sample") -> dict[str, Any]:
+    """Each part that can be changed in place, by its expression. A whole comes before its parts."""
+    return dict(itertools.islice(_descend(root, sample, 0), MOST_FIELDS))
+
+
+def shared_parts(samples: Sequence[Any]) -> list[str]:
+    """The expressions that lead to the same memory in two of the samples."""
+    spans: dict[str, list[_Span]] = {}
+    for sample in samples[:MOST_SAMPLES]:
+        for path, value in writable_parts(sample).items():
+            if span := _span_of(value):
+                spans.setdefault(path, []).append(span)
+    return [path for path, each in spans.items() if _any_overlap(each)]
+
+
+def _any_overlap(spans: list[_Span]) -> bool:
+    return any(one.overlaps(other) for one, other in itertools.pairwise(sorted(spans)))
+
+
+def holder_of(part: Any, roots: Mapping[str, Any]) -> str | None:
+    """The expression by which the user's own objects or code reach that memory."""
+    if span := _span_of(part):
+        for path, value in walk(roots, code=True):
+            if (other := _span_of(value)) and other.overlaps(span):
+                return path
+    return None
