@@ -69,12 +69,16 @@ def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> l
             examined = examine(job, cell, settings, caller)
             if repro:
                 caller = Caller(progress=progress, relay_output=False)
-                reproduce(examined, name, repro, Path.cwd(), caller)
+                reproduce(examined, name, repro, Path.cwd(), caller, _say)
         examined.result.nodeid = f"{name}[{cell.id}]"
         runs.append(data.run_of(examined.result, name, settings.ranks))
     if not runs:
         raise UsageError("every cell was skipped, so nothing was checked")
     return runs
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def _report(runs: list[data.Json], args: Namespace) -> int:

@@ -6,6 +6,7 @@ The fixture and the audit call this. It holds all that a run needs to know of py
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -51,9 +52,26 @@ class ItemRunner:
         if folder and examined.result.findings:
             from pytest_dataloader.repro.make import reproduce
 
+            base = self._config.invocation_params.dir
             with outside_timeout(self.item), self.caller("reproducer", quiet=True) as caller:
-                reproduce(examined, test, folder, self._config.invocation_params.dir, caller)
+                reproduce(examined, test, folder, base, caller, self._say)
         return examined.result
+
+    def _say(self, line: str) -> None:
+        """Prints at once, though the test's output is captured."""
+        plugins = self._config.pluginmanager
+        capture, terminal = (
+            plugins.getplugin("capturemanager"),
+            plugins.getplugin("terminalreporter"),
+        )
+        line = f"{self.item.nodeid}: {line}"
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            # Of an xdist worker's streams, only the standard error reaches the user.
+            if terminal is None or hasattr(self._config, "workerinput"):
+                print(f"\n{line}", file=sys.stderr, flush=True)
+            else:
+                terminal.write_line(line)
+                terminal.flush()
 
     def _known_samples(self, test: str) -> dict[str, Fingerprints]:
         """Fingerprints that the cells of one call share. Only the latest test's are kept."""

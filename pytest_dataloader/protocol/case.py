@@ -27,6 +27,8 @@ class Case:
     #: Attributes that are deleted, and those that keep only the rows that `order` reads.
     deleted: frozenset[str] = frozenset()
     thinned: frozenset[str] = frozenset()
+    #: Attributes that keep only the rows at these positions, where `order` does not tell which.
+    rows: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
     @property
     def cell(self) -> Cell:
@@ -48,3 +50,5 @@ class Parts:
     deletable: list[str]
     #: The attributes that could be indexed by sample, with their lengths.
     long: dict[str, int]
+    #: Those of them that are plain lists or tuples.
+    lists: list[str]

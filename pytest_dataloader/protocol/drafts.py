@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+#: No more bytes of data than this are copied for one reproducer.
+DATA_LIMIT = 100 * 2**20
+
 
 @dataclass(frozen=True)
 class Style:
@@ -13,6 +16,8 @@ class Style:
     calls: bool
     constructors: bool = True
     new_folders: bool = False
+    #: The folder that takes the values that are too long for source, as files.
+    records: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,12 @@ class Draft:
     options: dict[str, str] | None
     #: The expression for the `DataLoader` inside `loader`.
     inner: str
-    #: Expressions for `before_epoch` and `step`.
+    #: Expressions for the job's callbacks, by name.
     callbacks: dict[str, str]
     copied: dict[str, list[str]]
     paths: tuple[str, ...] = ()
     folders: tuple[str, ...] = ()
+    #: The files that were written to the style's `records`.
+    records: tuple[str, ...] = ()
+    #: Whether a new temporary folder stands in for one of the test's.
+    has_new_folder: bool = False

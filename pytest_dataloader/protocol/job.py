@@ -9,6 +9,9 @@ from typing import Any
 
 from pytest_dataloader.protocol.case import Case
 
+#: The fields of a `Job` that hold a function of the user's.
+CALLBACKS = ("before_epoch", "step", "sample_id", "each_sample")
+
 
 @dataclass(frozen=True)
 class ScriptLimits:

@@ -11,6 +11,7 @@ import os
 import re
 from dataclasses import asdict, dataclass, field
 
+from pytest_dataloader.checks import text
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.report import machine
 from pytest_dataloader.repro import privacy
@@ -29,18 +30,24 @@ class Made:
     folders: list[str] = field(default_factory=list)
     workers: int = 0
     start: str = "fork"
+    #: Whether the folder beside the script holds all the data that it needs.
+    is_data_copied: bool = False
 
 
-def render(found: Finding, made: Made, name: str, secrets: frozenset[str]) -> str:
+def render(found: Finding, made: Made, name: str, files: list[str], secrets: frozenset[str]) -> str:
+    """`files` are those that the script looks for in its data folder."""
     parts = [f"# DataLoader fault: {found.code}", _fenced(found.text)]
     parts += ["## How to reproduce", *_steps(made, name)]
+    if files:
+        where = f"`{name}_data` beside it, or from the folder that `--data` names"
+        parts += [f"It reads these files from {where}:", _fenced(text.printable("\n".join(files)))]
     if made.note:
         parts.append(_fenced(made.note))
     parts += ["## Environment", _fenced(machine.describe(machine.facts()))]
-    text = privacy.clean_text("\n\n".join(parts), secrets)
+    report = privacy.clean_text("\n\n".join(parts), secrets)
     # A `-->` in the record would end the comment.
     record = json.dumps(asdict(made)).replace(">", r"\u003e")
-    return f"{text}\n\n<!-- pytest-dataloader {record} -->\n"
+    return f"{report}\n\n<!-- pytest-dataloader {record} -->\n"
 
 
 def record_in(report: str) -> Made | None:
@@ -51,10 +58,12 @@ def record_in(report: str) -> Made | None:
 def _steps(made: Made, name: str) -> list[str]:
     if made.kind == "none":
         return ["There is no script."]
-    if made.verified:
-        state = "It was run from an empty folder, and showed the fault."
-    else:
+    if not made.verified:
         state = "It is **not verified**."
+    elif made.kind == "project":
+        state = "It was run from the project's folder, and showed the fault."
+    else:
+        state = "It was run apart from the project and its data, and showed the fault."
     command = f"python {name}.py"
     if made.folders:
         command = f"PYTHONPATH={os.pathsep.join(made.folders)} {command}"

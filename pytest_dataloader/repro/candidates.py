@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from pytest_dataloader.checks import text
@@ -19,9 +19,10 @@ from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft, Style
 from pytest_dataloader.protocol.job import Target
-from pytest_dataloader.protocol.programs import Extract, ListFiles
-from pytest_dataloader.repro import privacy, reads, synthetic
-from pytest_dataloader.repro.proofs import loud, silent
+from pytest_dataloader.protocol.programs import Extract
+from pytest_dataloader.repro import privacy, synthetic
+from pytest_dataloader.repro.data.needs import Needs
+from pytest_dataloader.repro.proofs import hooks, loud, silent
 from pytest_dataloader.repro.proofs.proof import Proof
 from pytest_dataloader.repro.reduce import Reducer
 from pytest_dataloader.repro.script import Script
@@ -39,10 +40,6 @@ _PROJECT_STYLES = (
 )
 #: State that takes more characters than this reads worse than the call that builds it.
 _LONG_STATE = 1500
-#: The header names this many data files, and counts the rest.
-_LISTED_FILES = 5
-#: The files are those that this many batches read.
-_BATCHES_FOR_FILES = 16
 #: A script of a flaky fault tries so often that about this many tries should fail.
 _EXPECTED_FAILURES = 5
 
@@ -50,15 +47,23 @@ _EXPECTED_FAILURES = 5
 @dataclass(frozen=True)
 class Candidate:
     kind: str
-    source: str
+    #: The script as it would run in the project, with no header and nothing taken out.
+    code: str
+    #: Writes the script for these needs, with this sentence on the files that it reads.
+    write: Callable[[Needs | None, str], str]
     signs: list[str]
     case: Case
     folders: tuple[str, ...] = ()
     secrets: frozenset[str] = frozenset()
+    records: tuple[str, ...] = ()
+    #: How many samples it reads, or 0 if that is not known.
+    samples: int = 0
 
 
 class CandidateWriter:
-    def __init__(self, found: Finding, trace: Trace, reducer: Reducer) -> None:
+    def __init__(self, found: Finding, trace: Trace, reducer: Reducer, scratch: str) -> None:
+        """Records are written below `scratch`, which must last until they have been copied."""
+        self._scratch = scratch
         self._found, self._trace, self._reducer = found, trace, reducer
         #: Why some kinds could not be written.
         self.obstacles: list[str] = []
@@ -77,7 +82,7 @@ class CandidateWriter:
         header = self._header("It holds none of the user's code or data, and reads no file.")
         for case in dict.fromkeys([smallest, whole]):
             source = synthetic.assemble(header, self._trace, case)
-            yield Candidate("synthetic", source, synthetic.SIGNS, case)
+            yield Candidate("synthetic", source, _always(source), synthetic.SIGNS, case)
 
     def _reduced(self) -> Iterator[Candidate]:
         self._reducer.reduce()
@@ -88,9 +93,28 @@ class CandidateWriter:
         whole = replace(self._reducer.original, order=reduced.order, without=without)
         if whole != reduced:
             cases.append(whole)
-        for styles in (_STANDALONE_STYLES, _PROJECT_STYLES):
-            for case in cases:
-                yield from self._written(case, styles)
+        for case in cases:
+            yield from self._written(case, self._standalone_styles())
+        for case in cases:
+            yield from self._written(case, _PROJECT_STYLES)
+        if not self._copies_data:
+            # Nobody can run such a script until its records are saved, so it comes last.
+            yield from self._written(reduced, (self._with_records(),))
+
+    @property
+    def _copies_data(self) -> bool:
+        return self._trace.plan.settings.repro_data
+
+    def _standalone_styles(self) -> tuple[Style, ...]:
+        if not self._copies_data:
+            return _STANDALONE_STYLES
+        # One record is less to give away than the file that a call would read it from.
+        state, *others = _STANDALONE_STYLES
+        return (state, self._with_records(), *others)
+
+    def _with_records(self) -> Style:
+        folder = tempfile.mkdtemp(dir=self._scratch)
+        return Style(copy=True, calls=False, constructors=False, records=folder)
 
     def _written(self, case: Case, styles: tuple[Style, ...]) -> Iterator[Candidate]:
         length = self._trace.loader.length
@@ -98,18 +122,34 @@ class CandidateWriter:
         if ends_by_itself:
             case = replace(case, batches=None)
         drafts = self._drafts(case, styles)
-        files = self._files(case) if drafts else []
         for proof in self._proofs(case):
             for draft in drafts:
-                header = self._header(_contents(draft, files), draft.folders)
-                source = self._script(draft, case, proof).text(header)
                 try:
-                    source, secrets = _without_secrets(source)
+                    yield self._candidate(self._script(draft, case, proof))
                 except SyntaxError as error:
                     self.obstacles.append(f"the copied code does not compile: {error.msg}")
-                    continue
-                kind = "project" if draft.folders else "standalone"
-                yield Candidate(kind, source, proof.signs, case, draft.folders, secrets)
+
+    def _candidate(self, script: Script) -> Candidate:
+        draft, code = script.draft, script.text([])
+        secrets = privacy.secrets_in(code)
+
+        def write(needs: Needs | None, reads: str) -> str:
+            header = self._header(f"{_contents(draft)} {reads}".rstrip(), draft.folders)
+            # The docstring is cleaned as text, so that it keeps its layout.
+            header = [privacy.clean_text(paragraph, secrets) for paragraph in header]
+            return privacy.clean_source(script.text(header, needs), secrets)
+
+        return Candidate(
+            kind="project" if draft.folders else "standalone",
+            code=code,
+            write=write,
+            signs=script.proof.signs,
+            case=script.case,
+            folders=draft.folders,
+            secrets=secrets,
+            records=draft.records,
+            samples=len(script.case.indices(script.batched)),
+        )
 
     def _drafts(self, case: Case, styles: tuple[Style, ...]) -> list[Draft]:
         source = self._reducer.job.source
@@ -119,21 +159,22 @@ class CandidateWriter:
         builds = bool(self._trace.loaders)
         if not builds:
             styles = tuple(style for style in styles if style.calls)
+        if not styles:
+            return []
         answers = self._reducer.ask(Extract(case, styles, builds))
         if not answers:
             self.obstacles.append("the loader could not be built again")
             return []
         self.obstacles += [each for each in answers if isinstance(each, str)]
-        return sorted((each for each in answers if isinstance(each, Draft)), key=_is_awkward)
-
-    def _files(self, case: Case) -> list[str]:
-        batches = min(case.batches or _BATCHES_FOR_FILES, _BATCHES_FOR_FILES)
-        alone = replace(case, workers=0, batches=batches)
-        return reads.files_read(self._reducer.run(alone, ListFiles()))
+        drafts = [each for each in answers if isinstance(each, Draft)]
+        return _best_first([each for each in drafts if each.records or not each.style.records])
 
     def _proofs(self, case: Case) -> Iterator[Proof]:
         if self._reducer.is_silent:
             yield from silent.proofs_of(self._found, self._trace, case)
+        elif self._found._in_hooks:
+            proof = loud.proof_of(self._found, self._trace, case)
+            yield hooks.running(proof, self._reducer.job_for(case), self._trace.loader.batched)
         else:
             yield loud.proof_of(self._found, self._trace, case)
 
@@ -171,34 +212,30 @@ class CandidateWriter:
         return [privacy.clean_text(text.printable(each)) for each in paragraphs]
 
 
+def _always(source: str) -> Callable[[Needs | None, str], str]:
+    return lambda needs, reads: source
+
+
 def _distinct(candidates: Iterator[Candidate]) -> Iterator[Candidate]:
-    """Two styles often give the same code, under docstrings that may differ."""
+    """Two styles often give the same code."""
     seen = set()
     for candidate in candidates:
-        _, _, code = candidate.source.split('"""', 2)
-        if code not in seen:
-            seen.add(code)
+        if candidate.code not in seen:
+            seen.add(candidate.code)
             yield candidate
 
 
-def _is_temporary(path: str) -> bool:
-    return path.startswith(tempfile.gettempdir())
+def _best_first(drafts: list[Draft]) -> list[Draft]:
+    can_make_its_data = any(draft.has_new_folder for draft in drafts)
 
+    def is_awkward(draft: Draft) -> bool:
+        if draft.paths:
+            # A test's temporary files will soon be gone, and the source may make them again.
+            is_temporary = any(path.startswith(tempfile.gettempdir()) for path in draft.paths)
+            return is_temporary and can_make_its_data
+        return not draft.style.calls and len("".join(draft.statements)) > _LONG_STATE
 
-def _is_awkward(draft: Draft) -> bool:
-    """It needs files that will soon be gone, or it is long to read."""
-    if any(map(_is_temporary, draft.paths)):
-        return True
-    return not draft.style.calls and len("".join(draft.statements)) > _LONG_STATE
-
-
-def _without_secrets(source: str) -> tuple[str, frozenset[str]]:
-    secrets = privacy.secrets_in(source)
-    if secrets:
-        # The docstring may quote them, and must keep its layout.
-        end = source.index('\n"""')
-        source = privacy.clean_text(source[:end], secrets) + source[end:]
-    return privacy.clean_source(source, secrets), secrets
+    return sorted(drafts, key=is_awkward)
 
 
 def _summary(found: Finding) -> str:
@@ -209,17 +246,9 @@ def _summary(found: Finding) -> str:
     return sentence
 
 
-def _contents(draft: Draft, files: list[str]) -> str:
+def _contents(draft: Draft) -> str:
     """Tells someone who is about to post the script what of theirs is in it."""
     copied = [f"{', '.join(names)} from {file}" for file, names in draft.copied.items()]
     if not draft.style.calls:
         copied.append("reduced state")
-    if draft.style.new_folders:
-        files = [path for path in files if not _is_temporary(path)]
-    here = os.getcwd() + os.sep
-    paths = [path.removeprefix(here) for path in dict.fromkeys([*draft.paths, *files])]
-    listed = ", ".join(paths[:_LISTED_FILES])
-    if len(paths) > _LISTED_FILES:
-        listed += f", and {len(paths) - _LISTED_FILES} more"
-    included = "; ".join(copied) or "none of the project"
-    return f"Includes {included}. Reads {listed or 'no data file'}."
+    return f"Includes {'; '.join(copied) or 'none of the project'}."

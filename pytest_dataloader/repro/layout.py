@@ -29,7 +29,9 @@ def docstring(paragraphs: Iterable[str]) -> str:
 
 
 def _wrapped(paragraph: str) -> str:
-    wrapper = textwrap.TextWrapper(_WIDTH - len(_INDENT), break_long_words=False)
+    wrapper = textwrap.TextWrapper(
+        _WIDTH - len(_INDENT), break_long_words=False, break_on_hyphens=False
+    )
     return "\n".join(map(wrapper.fill, paragraph.splitlines()))
 
 
@@ -68,11 +70,14 @@ def function(signature: str, body: Iterable[str]) -> str:
     return f"def {signature}:\n{textwrap.indent(text, _INDENT)}"
 
 
-def main_function(workers: int, start: str, body: Iterable[str]) -> str:
+def main_function(
+    workers: int, start: str, body: Iterable[str], options: Iterable[str] = ()
+) -> str:
     flags = [
         "parser = argparse.ArgumentParser()",
         f'parser.add_argument("--workers", type=int, default={workers})',
         f'parser.add_argument("--start", default="{start}")',
+        *options,
         "args = parser.parse_args()",
         "multiprocessing.set_start_method(args.start, force=True)",
     ]
@@ -90,6 +95,14 @@ def call(head: str, arguments: list[str]) -> str:
     if len(_INDENT + joined) > room:
         rows = [f"{argument}," for argument in arguments]
     return "\n".join([f"{head}(", *indented(rows), ")"])
+
+
+def listing(variable: str, items: list[str]) -> str:
+    """An assignment of a list of strings in a function's body."""
+    one_line = f"{variable} = {items!r}"
+    if len(_INDENT + one_line) <= _WIDTH:
+        return one_line
+    return "\n".join([f"{variable} = [", *indented(f"{item!r}," for item in items), "]"])
 
 
 def keywords(options: dict[str, str]) -> list[str]:

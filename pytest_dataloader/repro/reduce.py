@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import linecache
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +21,10 @@ from pytest_dataloader.model.codes import COMPARED, MEMORY
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.case import Case, Parts
-from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.job import CALLBACKS, Job
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Extract, Program, Replay, Request, Survey
+from pytest_dataloader.repro.proofs.loud import opening_words
 from pytest_dataloader.repro.script import USUAL_PREFETCH
 from pytest_dataloader.repro.shrink import minimal
 from pytest_dataloader.runner.caller import Caller
@@ -43,7 +45,12 @@ _STALL_FACTOR = 4
 _BATCHES_ALONE = 8
 #: Thinning an attribute is worth a trial if it takes away more rows than this.
 _FEW_ROWS = 4
-_CALLBACKS = ("before_epoch", "step")
+#: A longer list cannot be written as source, so it is worth a search for the rows that matter.
+_MANY_ROWS = 48
+#: That search takes no more trials than this for one attribute.
+_MOST_ROW_TRIALS = 64
+#: These faults may lie in a row, and show at once, so a trial is cheap.
+_FAULTS_OF_ROWS = ("dataset-error", "collate-error", "worker-crash", "traceback-lost")
 #: A silent fault is shown on this many batches.
 _COMPARED_BATCHES = 8
 
@@ -112,6 +119,11 @@ class Reducer:
         #: Whether each case that was tried has the fault, by the case's repr.
         self._known: dict[str, bool] = {}
         self.job = replace(for_current_loader(examined.job, self._trace), keep=0)
+        # A script holds a hook only if the fault rests on it.
+        if not found._in_hooks:
+            self.job = replace(self.job, each_sample=None)
+        if not (found._in_hooks or "sample_id" in (found._field or "")):
+            self.job = replace(self.job, sample_id=None)
         needs_comparison = found.code in COMPARED and not found.without_workers
         self.is_silent = bool(found._claim) or needs_comparison
         self.original = _whole_case(self._trace)
@@ -120,8 +132,8 @@ class Reducer:
         #: Failures and runs, if the fault does not always occur.
         self.flaky: tuple[int, int] | None = None
 
-    def _job_for(self, case: Case) -> Job:
-        left_out: dict[str, Any] = {name: None for name in _CALLBACKS if name in case.without}
+    def job_for(self, case: Case) -> Job:
+        left_out: dict[str, Any] = {name: None for name in CALLBACKS if name in case.without}
         return replace(self.job, reduced_to=case, **left_out)
 
     def _settings_for(self, case: Case) -> Settings:
@@ -130,7 +142,7 @@ class Reducer:
     def run(self, case: Case, program: Program | None = None) -> Trace:
         backend = self._trace.plan.backend if case.workers else None
         plan = Plan(case.cell, self._settings_for(case), backend, program or Replay())
-        return supervise(self._job_for(case), plan, FORK, self._quiet())
+        return supervise(self.job_for(case), plan, FORK, self._quiet())
 
     def ask(self, program: Survey | Extract) -> Any:
         """What the program finds in the whole loader. None if that cannot be built again."""
@@ -146,12 +158,14 @@ class Reducer:
 
     def _occurs(self, case: Case) -> bool:
         found = self._fault_of(case)
-        return found is not None and identity(found) == identity(self._found)
+        if found is None or identity(found) != identity(self._found):
+            return False
+        return opening_words(found) == opening_words(self._found)
 
     def _fault_of(self, case: Case) -> Finding | None:
         if not self.is_silent:
             return judge.cause(self.run(case))
-        job, settings = self._job_for(case), self._settings_for(case)
+        job, settings = self.job_for(case), self._settings_for(case)
         try:
             examined = examine(job, case.cell, settings, self._quiet())
         except Exception:
@@ -203,6 +217,7 @@ class Reducer:
         if parts := self.ask(Survey()):
             self._drop_options(parts)
             self._drop_attributes(parts)
+            self._drop_rows(parts)
         # With less left, a simpler cell may do that did not before.
         self._simplify_cell()
 
@@ -270,7 +285,7 @@ class Reducer:
         minimal(pairs, lambda rest: self._try(order=_regrouped(rest)))
 
     def _drop_options(self, parts: Parts) -> None:
-        names = [name for name in _CALLBACKS if getattr(self.job, name)]
+        names = [name for name in CALLBACKS if getattr(self.job, name)]
         # Only a plain `DataLoader` can be built again with fewer options.
         if "class" in self.case.without:
             names += parts.options
@@ -287,3 +302,26 @@ class Reducer:
         for path, length in parts.long.items():
             if indices and path not in self.case.deleted and length > len(indices) + _FEW_ROWS:
                 self._try(thinned=self.case.thinned | {path})
+
+    def _drop_rows(self, parts: Parts) -> None:
+        """For a stream, and for a dataset that another one indexes, as a `Subset` does."""
+        if self._found.code not in _FAULTS_OF_ROWS:
+            return
+        fewest = 1 if self._trace.loader.stream else _MANY_ROWS
+        for path in parts.lists:
+            is_whole = path not in self.case.deleted | self.case.thinned
+            if is_whole and parts.long[path] > fewest:
+                self._drop_rows_of(path, range(parts.long[path]))
+
+    def _drop_rows_of(self, path: str, positions: range) -> None:
+        others = self.case.rows
+        last_trial = len(self._known) + _MOST_ROW_TRIALS
+
+        def suffice(kept: Iterable[int]) -> bool:
+            return self._try(rows=(*others, (path, tuple(kept))))
+
+        def is_spent() -> bool:
+            return len(self._known) >= last_trial or not self._has_time()
+
+        if suffice(positions):
+            minimal(positions, suffice, is_spent)

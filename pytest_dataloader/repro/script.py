@@ -1,5 +1,6 @@
 """Puts a script together from a draft and a proof. `candidates.py` calls it, in the controller.
 
+    enter_working_folder()      from what it needs of the user's data, if anything
     the user's definitions      from the draft
     helpers, peek()             from the proof
     load(workers)               the draft's statements, then the case's loader and loop
@@ -16,6 +17,8 @@ from dataclasses import dataclass
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft
 from pytest_dataloader.repro import layout
+from pytest_dataloader.repro.data import prelude
+from pytest_dataloader.repro.data.needs import Needs
 from pytest_dataloader.repro.proofs.proof import Proof
 
 #: torch uses this `prefetch_factor` when none is given.
@@ -25,6 +28,8 @@ _FORK_TIMEOUT = 10
 _TIMEOUT = 20
 #: The script's own top-level names, which give way to the user's.
 _OWN_NAMES = ("load", "main", "peek", "plain", "state", "memory", "everyone")
+#: What `peek` may name besides its samples. `load` passes these in.
+_PEEKED = ("dataset", "sample_id", "each_sample")
 #: Besides torch, these are seeded if the user's definitions use them.
 _RANDOM_MODULES = {"random": "import random", "np.random": "import numpy as np"}
 
@@ -41,15 +46,21 @@ class Script:
     #: The source itself raises, so there is no loader to iterate.
     builds_only: bool
 
-    def text(self, header: list[str]) -> str:
+    def text(self, header: list[str], needs: Needs | None = None) -> str:
+        """With no `needs`, its paths are the user's own."""
+        options = [prelude.OPTION] if needs and needs.contents else []
         blocks = [
             self.draft.definitions,
             *map(self._renamed, self._helpers()),
             self._load_function(),
-            self._renamed(self._main_function()),
+            self._renamed(self._main_function(options)),
             self._renamed(layout.MAIN_GUARD),
         ]
-        return layout.module(header, self._imports(), blocks)
+        if not (needs and needs.moves):
+            return layout.module(header, self._imports(), blocks)
+        blocks = [*prelude.blocks(needs), *map(needs.relocated, blocks)]
+        imports = self._imports() | prelude.IMPORTS
+        return layout.module(map(needs.relocated, header), imports, blocks)
 
     def _renamed(self, own_code: str) -> str:
         """Adds an underscore to each of the script's own functions whose name the user has."""
@@ -58,8 +69,8 @@ class Script:
         return own_code
 
     @property
-    def _peeks_at_dataset(self) -> bool:
-        return "dataset" in (self.proof.peek or "")
+    def _peeked(self) -> list[str]:
+        return [name for name in _PEEKED if re.search(rf"\b{name}\b", self.proof.peek or "")]
 
     @property
     def _needs_watchdog(self) -> bool:
@@ -73,7 +84,7 @@ class Script:
             imports.add("import faulthandler")
         if self.builds_only:
             return imports
-        if self._peeks_at_dataset:
+        if self._peeked:
             imports.add("from functools import partial")
         if self.draft.options is not None and self.draft.maker == "DataLoader":
             imports.add("from torch.utils.data import DataLoader")
@@ -84,11 +95,11 @@ class Script:
     def _helpers(self) -> list[str]:
         helpers = list(self.proof.helpers)
         if self.proof.peek:
-            signature = "peek(dataset, samples)" if self._peeks_at_dataset else "peek(samples)"
+            signature = f"peek({', '.join([*self._peeked, 'samples'])})"
             helpers.append(layout.function(signature, [self.proof.peek]))
         return helpers
 
-    def _main_function(self) -> str:
+    def _main_function(self, options: list[str]) -> str:
         lines = list(self.proof.setup)
         if self._needs_watchdog:
             lines.append(f"faulthandler.dump_traceback_later({_TIMEOUT}, exit=True)")
@@ -98,7 +109,7 @@ class Script:
             lines += layout.indented(self.proof.body)
         else:
             lines += self.proof.body
-        return layout.main_function(self.case.workers, self.case.start, lines)
+        return layout.main_function(self.case.workers, self.case.start, lines, options)
 
     def _load_function(self) -> str:
         lines = [*self._seeding(), *self.draft.statements]
@@ -133,9 +144,12 @@ class Script:
         if self.case.order is not None:
             sampler = "batch_sampler" if self.batched else "sampler"
             options[sampler] = _order(list(self.case.order), self.proof.doubled)
-        if self._peeks_at_dataset:
+        if self._peeked:
             dataset = "dataset" if self.draft.options is not None else f"{self.draft.inner}.dataset"
-            options["collate_fn"] = f"partial(peek, {dataset})"
+            values = {"dataset": dataset, **self.draft.callbacks}
+            options["collate_fn"] = (
+                f"partial(peek, {', '.join(map(values.__getitem__, self._peeked))})"
+            )
         elif self.proof.peek:
             options["collate_fn"] = "peek"
         return options

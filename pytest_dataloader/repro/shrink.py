@@ -1,4 +1,4 @@
-"""Delta debugging: the fewest items for which a predicate still holds. For `reduce.py`."""
+"""Delta debugging: the fewest items for which a predicate still holds."""
 
 from __future__ import annotations
 
@@ -8,13 +8,22 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def minimal(items: Sequence[T], holds: Callable[[list[T]], bool]) -> list[T]:
-    """A subsequence from which no single item can be taken. `holds(items)` must be true."""
+def minimal(
+    items: Sequence[T],
+    holds: Callable[[list[T]], bool],
+    is_spent: Callable[[], bool] = lambda: False,
+) -> list[T]:
+    """A subsequence from which no single item can be taken, unless the search's budget is spent.
+
+    `holds(items)` must be true.
+    """
     kept = list(items)
     size = max(1, len(kept) // 2)
     while len(kept) > 1:
         before, start = len(kept), 0
         while start < len(kept):
+            if is_spent():
+                return kept
             rest = kept[:start] + kept[start + size :]
             if rest and holds(rest):
                 kept = rest

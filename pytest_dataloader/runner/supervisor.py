@@ -11,8 +11,6 @@ here, its processes and its folder are gone when that returns.
 from __future__ import annotations
 
 import contextlib
-import shutil
-import tempfile
 import time
 
 from pytest_dataloader.checks.trace import Trace
@@ -22,13 +20,12 @@ from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.runner.caller import Caller
+from pytest_dataloader.runner.folders import temporary_folder
 from pytest_dataloader.runner.launchers.base import Launched, Launcher
 from pytest_dataloader.runner.monitor import Monitor
 from pytest_dataloader.runner.relay import Relay
 
 _POLL_SECONDS = 0.02
-#: multiprocessing puts sockets in the run's folder, and a socket's path is short.
-_LONGEST_TEMP = 60
 
 
 def supervise(job: Job, plan: Plan, launcher: Launcher, caller: Caller) -> Trace:
@@ -37,9 +34,9 @@ def supervise(job: Job, plan: Plan, launcher: Launcher, caller: Caller) -> Trace
     torch_internals.import_ahead()
     began = time.monotonic()
     trace = Trace(plan, trainer=launcher.kind)
+    launcher.get_ready(plan)
     with contextlib.ExitStack() as stack:
-        folder = _new_folder()
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = stack.enter_context(temporary_folder())
         channel = stack.enter_context(contextlib.closing(Channel(folder)))
         streams = ("stdout", "stderr") if caller.relay_output else ()
         relays = [stack.enter_context(contextlib.closing(Relay(folder, name))) for name in streams]
@@ -56,13 +53,6 @@ def supervise(job: Job, plan: Plan, launcher: Launcher, caller: Caller) -> Trace
             relay.pass_on()
     trace.seconds = time.monotonic() - began
     return trace
-
-
-def _new_folder() -> str:
-    parent = tempfile.gettempdir()
-    if len(parent) >= _LONGEST_TEMP:
-        parent = "/tmp"
-    return tempfile.mkdtemp(prefix="dl-", dir=parent)
 
 
 def _pause(launched: Launched, monitor: Monitor, trace: Trace) -> None:

@@ -186,6 +186,74 @@ def test_a_script_that_does_not_fail_is_not_verified(project):
     result.stdout.fnmatch_lines(["Reproducer: out/*.py (not verified; it did not fail)"])
 
 
+@pytest.mark.slow
+def test_a_message_of_2_mb_verifies_and_the_verdict_comes_first(project):
+    project.tests("""
+        def wordy():
+            raise ValueError("bad record: " + "lorem ipsum, " * 160_000)
+
+        def test_it(dl):
+            dl.check(Numbers(at=3, fault=wordy))
+    """)
+    result = project.pytest("--dl-repro=out", "--dl-start=fork")
+    result.stdout.fnmatch_lines(
+        ["*raised ValueError*; writing a reproducer", "Reproducer: * (standalone, verified)"]
+    )
+    assert all(file.stat().st_size < 20_000 for file in (project.path / "out").iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hooks", "sign"),
+    [
+        ("each_sample=is_small, sample_id=str", "assert sample[0] < 5"),
+        ("each_sample=lambda sample: sample[0] < 5", "lambda sample: sample[0] < 5"),
+        ("sample_id=is_small, batch_size=None", "sample_id(sample)"),
+    ],
+)
+def test_a_fault_of_a_hook_is_reproduced_with_that_hook(project, hooks, sign):
+    source = f"""
+        def is_small(sample):
+            assert sample[0] < 5
+
+        def test_it(dl):
+            dl.check(Numbers(), {hooks})
+    """
+    (made,) = reproducers(project, source, "--dl-start=fork")
+    text = text_of(project, made)
+    assert sign in text and ("sample_id(" in text) != ("each_sample(" in text)
+    (project.path / made["path"]).write_text(text.replace("< 5", "< 50"))
+    assert status(project, made) == 0
+
+
+@pytest.mark.slow
+def test_repeats_that_only_ids_show_are_reproduced_with_sample_id(project):
+    source = """
+        class Jittered(IterableDataset):
+            def __iter__(self):
+                return (number + torch.rand(1) / 2 for number in range(24))
+
+        def test_it(dl):
+            dl.check(Jittered(), sample_id=lambda sample: int(sample))
+    """
+    (made,) = reproducers(project, source, "--dl-start=fork")
+    assert status(project, made) != 0 and status(project, made, "--workers", "1") == 0
+
+
+@pytest.mark.slow
+def test_a_target_keeps_its_arguments(project):
+    source = """
+        def build(rows: int, split):
+            raise LookupError(f"no split {split} of {rows + 1} rows")
+    """
+    project.write(source, "train.py")
+    command = [sys.executable, "-m", "pytest_dataloader", "check", "train.py:build", "--repro=out"]
+    result = project.pytester.run(*command, "--arg", "rows=7", "--arg", "split=val", "--start=main")
+    result.stdout.fnmatch_lines(["*Reproducer: * (standalone, verified)"])
+    (script,) = (project.path / "out").glob("*.py")
+    assert "build(rows=7, split='val')" in script.read_text()
+
+
 def test_the_example_reproducer_is_current(project):
     for name in ("customers.py", "test_customers.py"):
         project.write((EXAMPLES / name).read_text(), name)

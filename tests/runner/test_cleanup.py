@@ -79,3 +79,48 @@ def test_nothing_is_left(project, tmp_path_factory, backend, ending, sent, optio
     assert [name for name in os.listdir("/dev/shm") if name.startswith(ours)] == []
     assert list(temp.glob("dl-*")) == []
     assert Path("/proc/self/mounts").read_text() == mounts
+
+
+#: The fault waits to be interrupted in the second run, which reduces, or in the script.
+WHILE_REPRODUCING = """
+    import subprocess, sys
+
+    def fault():
+        with open(os.path.join(os.environ["MARKS"][1:], "runs"), "a") as runs:
+            runs.write("x")
+            is_time = {condition}
+        if is_time:
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+            open(os.path.join(os.environ["MARKS"][1:], "begun"), "w").close()
+            sleep()
+        missing()
+
+    def test_it(dl):
+        dl.check(Numbers(at=4, fault=fault))
+"""
+REDUCING, VERIFYING = "runs.tell() == 2", "'pytest' not in sys.modules"
+
+
+@pytest.mark.parametrize(
+    ("condition", "sent"),
+    [
+        pytest.param(VERIFYING, signal.SIGKILL, id="verifying-sigkill"),
+        pytest.param(VERIFYING, signal.SIGINT, id="verifying-ctrl-c", marks=pytest.mark.slow),
+        pytest.param(REDUCING, signal.SIGKILL, id="reducing-sigkill", marks=pytest.mark.slow),
+        pytest.param(REDUCING, signal.SIGINT, id="reducing-ctrl-c", marks=pytest.mark.slow),
+    ],
+)
+def test_an_interrupted_reproducer_leaves_nothing(project, tmp_path_factory, condition, sent):
+    project.tests(WHILE_REPRODUCING.format(condition=condition))
+    tag, temp, marks = uuid.uuid4().hex, tmp_path_factory.mktemp("t"), tmp_path_factory.mktemp("m")
+    command = [sys.executable, "-m", "pytest", "--dl-start=main", "--dl-repro=out"]
+    # As a plain path it would count as the script's data, and be hidden from it.
+    environment = {**os.environ, "TAG": tag, "TMPDIR": str(temp), "MARKS": f"@{marks}"}
+    with subprocess.Popen(command, env=environment, preexec_fn=hear_ctrl_c) as process:
+        assert wait_until((marks / "begun").exists)
+        process.send_signal(sent)
+        assert process.wait(120) in (2, -signal.SIGKILL)
+    if sent == signal.SIGKILL:
+        wait_until(lambda: not tagged(tag))
+    assert tagged(tag) == []
+    assert [*temp.iterdir(), *(project.path / "out").iterdir()] == []

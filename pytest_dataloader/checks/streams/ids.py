@@ -85,17 +85,5 @@ def _finding(
         *sharding.for_stream(shared_files),
         culprits=shared_files or ["dataset.__iter__"],
         ids=ids,
-        _field=_field_that_is_the_id(runs),
+        _field="sample_id(sample)",
     )
-
-
-def _field_that_is_the_id(runs: Runs) -> str | None:
-    """A reproducer has no `sample_id`, so it needs a field that tells the samples apart too."""
-    names = [name for event in runs.reference.ids for name in event.ids]
-    for field in next(iter(runs.expected), ()):
-        digests = [evidence.digest(sample, field) for sample in runs.expected]
-        again = [evidence.digest(sample, field) for sample in evidence.samples(runs.second)]
-        is_stable = set(digests) == set(again)
-        if is_stable and len(set(digests)) == len(set(names[: len(digests)])):
-            return field
-    return None

@@ -11,30 +11,24 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import glob
 import os
 import select
 import shutil
 import signal
 import socket
-import time
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from pytest_dataloader.child.reaper import endings
 from pytest_dataloader.compat import resource_tracker
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Exited, Note
-from pytest_dataloader.system import descriptors, processes
-from pytest_dataloader.system.shm import SHM, tmpfs
+from pytest_dataloader.system import processes
+from pytest_dataloader.system.shm import tmpfs
 from pytest_dataloader.system.streams import redirect_output
-
-#: A killed process may take this long to release its memory.
-_PATIENCE = 10.0
-#: Most processes end with their group. The others are searched for only after this long.
-_GROUP_SECONDS = 0.05
 
 
 def run(
@@ -67,23 +61,12 @@ def run(
             if group:
                 # The referee's workers have no slots, so they are looked for.
                 unlisted = processes.descendants() if isinstance(plan.program, Referee) else []
-                _end_descendants(group)
-                _remove_named_memory(channel, [each.pid for each in unlisted], before)
+                endings.end_descendants(group)
+                endings.remove_torch_segments([*channel.all_pids(), *(p.pid for p in unlisted)])
+                resource_tracker.play_back(channel.folder, before)
         finally:
             shutil.rmtree(channel.folder, ignore_errors=True)
-            _hang_up(to_controller)
-
-
-def _hang_up(to_controller: socket.socket) -> NoReturn:
-    """Lets go of the test's files, locks and ports first, since the test goes on at once."""
-    try:
-        for descriptor in descriptors.open_now():
-            if descriptor != to_controller.fileno():
-                with contextlib.suppress(OSError):
-                    os.close(descriptor)
-        to_controller.shutdown(socket.SHUT_RDWR)
-    finally:
-        os._exit(0)
+            endings.hang_up(to_controller)
 
 
 def _start_trainer(channel: Channel, trainer: Callable[[], object]) -> NoReturn:
@@ -126,31 +109,3 @@ def _wait(
             return
         if ready:
             woken.recv(4096)
-
-
-def _has_children() -> bool:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True
-
-
-def _end_descendants(group: int) -> None:
-    """The reaper inherits every orphan, even one that left the trainer's process group."""
-    with contextlib.suppress(OSError):
-        os.killpg(group, signal.SIGKILL)
-    began = time.monotonic()
-    while _has_children() and (waited := time.monotonic() - began) < _PATIENCE:
-        if waited > _GROUP_SECONDS:
-            processes.kill_descendants()
-        time.sleep(0.002)
-
-
-def _remove_named_memory(channel: Channel, ended: list[int], before: set[str]) -> None:
-    for pid in {*channel.all_pids(), *ended}:
-        for path in glob.glob(f"{SHM}/torch_{pid}_*"):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-    resource_tracker.play_back(channel.folder, before)

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import ErrorInfo
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.case import Case
@@ -13,11 +14,15 @@ from pytest_dataloader.repro.proofs import leaving
 from pytest_dataloader.repro.proofs.proof import Proof
 
 _LOAD = "load(args.workers)"
-_NO_GPU = "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver"
+NO_GPU = "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver"
 #: Most Linux systems start a process with this limit.
 _USUAL_OPEN_FILES = 1024
 #: The first words of a message are the same in every run. Names and addresses come later.
 _OPENING_WORDS = re.compile(r"[A-Za-z -]{12,40}")
+#: Up to four words with no number or path in them. A `KeyError` quotes its word.
+_PLAIN_WORDS = re.compile(r"(?:['\"]?[A-Za-z_]{1,30}['\"]?[:,]?(?: |$)){1,4}")
+#: The faults whose error is the user's own, and so is worded alike in every process.
+_OWN_ERRORS = ("dataset-error", "source-error", "sampler-error")
 
 _MEMORY = """\
 def memory(pid, *kinds):
@@ -54,8 +59,16 @@ def proof_of(found: Finding, trace: Trace, case: Case) -> Proof:
             return _raised(found, trace, case)
 
 
-def lacked_gpu(output: str) -> bool:
-    return bool(re.search(_NO_GPU, output))
+def opening_words(found: Finding) -> str:
+    """They tell the error from another of its type in the same place. Empty if there are none."""
+    error = found._error
+    if not error or found.code not in _OWN_ERRORS or error.type == "SystemExit":
+        return ""
+    words = _PLAIN_WORDS.match(error.message.partition("\n")[0])
+    # pytest words a bare assertion, and plain Python does not.
+    if not words or words[0].startswith("assert "):
+        return ""
+    return words[0].rstrip()
 
 
 def _memory_limit(trace: Trace) -> Proof:
@@ -99,7 +112,7 @@ def _cuda_in_worker() -> Proof:
     proof = proof.asserting(f"not any({_LOAD}[0])", "a worker returned a CUDA tensor")
     # Under fork, or with no GPU, the script fails before it reaches the assertion.
     (asserted,) = proof.signs
-    return replace(proof, signs=[f"{asserted}|re-initialize CUDA|initialization error|{_NO_GPU}"])
+    return replace(proof, signs=[f"{asserted}|re-initialize CUDA|initialization error|{NO_GPU}"])
 
 
 def _open_files(trace: Trace, case: Case) -> Proof:
@@ -128,7 +141,10 @@ def _raised(found: Finding, trace: Trace, case: Case) -> Proof:
             '    raise RuntimeError("loading exited") from error',
         ]
     stays_in_worker = bool(case.workers) and not found._reached
-    return Proof(body, _signs_of(error, found.code, case), timeout=stays_in_worker)
+    signs = _signs_of(error, found.code, case)
+    if words := opening_words(found):
+        signs.append(re.escape(f"{error.type}: {words}"))
+    return Proof(body, signs, timeout=stays_in_worker)
 
 
 def _signs_of(error: ErrorInfo, code: str, case: Case) -> list[str]:
@@ -145,5 +161,7 @@ def _signs_of(error: ErrorInfo, code: str, case: Case) -> list[str]:
         if words := _OPENING_WORDS.match(error.message):
             signs.append(re.escape(words[0]))
     elif error.frames and code not in ("traceback-lost", "source-error"):
-        signs.append(f"in {re.escape(error.frames[-1].function)}|exited unexpectedly")
+        # The plugin itself raises for an `each_sample` that returned False.
+        if origin_of((raiser := error.frames[-1]).file) != "plugin":
+            signs.append(f"in {re.escape(raiser.function)}|exited unexpectedly")
     return signs

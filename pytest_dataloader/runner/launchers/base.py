@@ -58,6 +58,11 @@ class Launcher(abc.ABC):
     def _container(self, plan: Plan) -> Container:
         return Container()
 
+    def get_ready(self, plan: Plan) -> None:
+        """Does the waiting before the run has a folder, which no reaper could yet remove."""
+        if plan.warm:
+            warm.template_for(plan.settings.preload).wait()
+
     @contextlib.contextmanager
     def launch(
         self, job: Job, plan: Plan, channel: Channel, deadline: float | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import multiprocessing.spawn
 import os
 import pickle
@@ -21,6 +22,7 @@ from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.setup import TrainerSetup
 from pytest_dataloader.runner import gpu
 from pytest_dataloader.runner.launchers.base import Entry, Launcher
+from pytest_dataloader.runner.launchers.sweeping import swept_if_killed
 from pytest_dataloader.system import processes
 
 #: One for all of this process's fresh trainers, so that their runs can be compared.
@@ -44,7 +46,8 @@ class FreshLauncher(Launcher):
             seconds = min(seconds, (deadline - time.monotonic()) / 2)
         # Pickling reads all of the user's data, so it may crash or hang just as loading did, and
         # is done in a fork. But a fork cannot read CUDA tensors.
-        obstacle = write() if gpu.is_initialised() else processes.ask_a_fork(write, seconds)
+        with swept_if_killed(glob.escape(setup.process.folder)):
+            obstacle = write() if gpu.is_initialised() else processes.ask_a_fork(write, seconds)
         if obstacle is None:
             raise CannotStart("pickling it crashed or took too long")
         if obstacle:

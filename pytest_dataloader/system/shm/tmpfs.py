@@ -9,6 +9,7 @@ import os
 import stat
 import sys
 import warnings
+from collections.abc import Iterator
 
 from pytest_dataloader.system.libc import call
 
@@ -33,10 +34,23 @@ class Meter:
 
 def mount_private(limit: int | None) -> None:
     """Gives this process, which must have one thread, and its children their own /dev/shm."""
+    with own_namespace():
+        mount_shm(limit)
+
+
+@contextlib.contextmanager
+def own_namespace() -> Iterator[None]:
+    """Moves this process into a mount namespace of its own. It may mount only within the block."""
     as_user = _unshare()
-    # The mount below must not spread to the host, but the host's later mounts must arrive here:
+    # Our mounts must not spread to the host, but the host's later mounts must arrive here:
     # a cluster mounts its home and data folders at their first use.
     call("mount", None, b"/", None, _RECURSIVE | _SLAVE, None)
+    yield
+    if as_user:
+        _drop_capabilities()
+
+
+def mount_shm(limit: int | None) -> None:
     host = os.open(SHM, os.O_RDONLY | os.O_DIRECTORY)
     try:
         options = f"size={limit or _HUGE},mode=1777".encode()
@@ -47,8 +61,6 @@ def mount_private(limit: int | None) -> None:
                 _carry_over(f"/proc/self/fd/{host}/{name}", f"{SHM}/{name}")
     finally:
         os.close(host)
-    if as_user:
-        _drop_capabilities()
 
 
 def _unshare() -> bool:

@@ -85,11 +85,21 @@ class Definitions:
             if name in local:
                 continue
             value = namespace.get(name)
-            if isinstance(value, types.ModuleType) and not self._arrange_import(vars(value)):
+            if name == "__file__":
+                text = self._with_own_file(text, namespace[name])
+            elif isinstance(value, types.ModuleType) and not self._arrange_import(vars(value)):
                 text = self._copy_members(value, name, text)
             else:
                 self.need(namespace, name)
         return text
+
+    def _with_own_file(self, text: str, file: str) -> str:
+        """Code that finds its data beside its own file must not look beside the script."""
+        # The other kind of quote may enclose an f-string that holds the name.
+        quote = '"' if re.search(r"f'[^'\n]*__file__", text) else "'"
+        escaped = ascii(file)[1:-1].replace("\\'", "'").replace(quote, f"\\{quote}")
+        path = f"{self.add_import('os')}.path.abspath({quote}{escaped}{quote})"
+        return re.sub(r"(?<![\w.\"'])__file__\b", lambda _: path, text)
 
     def _claim(self, name: str, value: Any) -> bool:
         """False if the script has the name already."""

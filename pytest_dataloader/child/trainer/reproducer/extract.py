@@ -7,6 +7,7 @@ own copies, so they may be taken apart. Only text goes back to the controller.
 from __future__ import annotations
 
 import ast
+import functools
 import types
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,10 +16,11 @@ from pytest_dataloader.child.trainer.reproducer import reduction
 from pytest_dataloader.child.trainer.reproducer.definitions import Definitions
 from pytest_dataloader.child.trainer.reproducer.literals import Literals
 from pytest_dataloader.child.trainer.reproducer.syntax import Unwritable
+from pytest_dataloader.child.trainer.reproducer.values.callables import arguments_of
 from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft, Style
-from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.job import CALLBACKS, Job
 
 #: Options of these types are written out. Others are read from the loader that the call built.
 _LITERAL = (bool, int, list, type(None))
@@ -81,11 +83,13 @@ class Extractor:
             copied=definitions.copied,
             paths=tuple(literals.paths),
             folders=tuple(sorted(definitions.folders)),
+            records=tuple(literals.records),
+            has_new_folder=literals.has_new_folder,
         )
 
     def _callbacks(self, literals: Literals) -> dict[str, str]:
         written = {}
-        for name in ("before_epoch", "step"):
+        for name in CALLBACKS:
             callback = getattr(self.job, name)
             if callback and name not in self.case.without:
                 written[name] = literals.write(callback)
@@ -126,6 +130,10 @@ class Extractor:
         source = self.job.source
         if not sources.is_function(source):
             raise Unwritable("a call of a target that is no function")
+        if isinstance(source, functools.partial):
+            call = f"({literals.write(source.func)})({', '.join(arguments_of(literals, source))})"
+            # Only a lambda keeps its brackets.
+            return ast.unparse(ast.parse(call))
         written = literals.write(source)
         if isinstance(source, types.FunctionType) and source.__name__ == "<lambda>":
             node = ast.parse(written, mode="eval").body

@@ -24,7 +24,7 @@ class Literals(ValueWriter):
         self._depth = 0
 
     def write(self, value: Any, hint: str = "value") -> str:
-        if atom := data.write_atom(self, value):
+        if atom := data.write_atom(self, value, hint):
             return atom
         if id(value) in self.variables:
             return self.variables[id(value)]
@@ -34,7 +34,7 @@ class Literals(ValueWriter):
         try:
             return (
                 data.write_container(self, value, hint)
-                or data.write_numeric(self, value)
+                or data.write_numeric(self, value, hint)
                 or callables.write_callable(self, value)
                 or resources.write_resource(self, value)
                 or instances.write_instance(self, value, hint)

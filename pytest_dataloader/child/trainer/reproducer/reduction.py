@@ -26,12 +26,16 @@ _MOST_DELETABLE = 200
 def apply(case: Case, outer: Any, inner: Any) -> tuple[Any, Any]:
     """Returns what the loop iterates, and the `DataLoader` inside it."""
     batched = inner.batch_sampler is not None
+    positions = dict(case.rows)
+    is_stream = is_a(inner.dataset, data.IterableDataset)
     for path, holder, name in list(_attributes(inner.dataset)):
         if path in case.deleted:
             del vars(holder)[name]
         elif path in case.thinned:
             rows = vars(holder)[name]
             vars(holder)[name] = {index: rows[index] for index in case.indices(batched)}
+        elif path in positions:
+            vars(holder)[name] = _rows_at(positions[path], vars(holder)[name], is_stream)
     if "class" in case.without:
         plain = data.DataLoader(inner.dataset, **options_of(case, inner))
         return plain, plain
@@ -39,6 +43,13 @@ def apply(case: Case, outer: Any, inner: Any) -> tuple[Any, Any]:
         option = "batch_sampler" if batched else "sampler"
         torch_internals.set_options(inner, **{option: case.order})
     return outer, inner
+
+
+def _rows_at(positions: tuple[int, ...], rows: Any, is_stream: bool) -> Any:
+    """A stream goes through its rows. Any other dataset looks them up, so they keep their place."""
+    if is_stream:
+        return type(rows)(rows[position] for position in positions)
+    return {position: rows[position] for position in positions}
 
 
 def options_of(case: Case, loader: Any) -> dict[str, Any]:
@@ -84,7 +95,7 @@ def _attributes(dataset: Any) -> Iterator[tuple[str, Any, str]]:
 def parts_of(inner: Any) -> Parts:
     whole = Case(start="fork", workers=0, prefetch=0, persistent=False, epochs=1, batches=None)
     present = [name.replace("shuffle", "sampler") for name in options_of(whole, inner)]
-    deletable, lengths = [], {}
+    deletable, lengths, lists = [], {}, []
     for path, holder, name in _attributes(inner.dataset):
         # What reading a sample names stays, so that the script works once the fault is mended.
         if not _is_named_by_reading(holder, name):
@@ -92,8 +103,10 @@ def parts_of(inner: Any) -> Parts:
         value = attributes(holder)[name]
         if _has_rows(value):
             lengths[path] = len(value)
+        if type(value) in (list, tuple):
+            lists.append(path)
     options = [part for part in _PARTS if part in present]
-    return Parts(options, deletable[:_MOST_DELETABLE], lengths)
+    return Parts(options, deletable[:_MOST_DELETABLE], lengths, lists)
 
 
 def _is_named_by_reading(dataset: Any, name: str) -> bool:

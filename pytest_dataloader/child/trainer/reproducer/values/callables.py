@@ -34,10 +34,15 @@ def write_callable(writer: ValueWriter, value: Any) -> str | None:
 
 
 def _partial(writer: ValueWriter, partial: functools.partial[Any]) -> str:
-    arguments = [writer.write(each) for each in (partial.func, *partial.args)]
+    arguments = [writer.write(partial.func), *arguments_of(writer, partial)]
+    return f"{writer.imported('functools', 'partial')}({', '.join(arguments)})"
+
+
+def arguments_of(writer: ValueWriter, partial: functools.partial[Any]) -> list[str]:
+    arguments = [writer.write(each) for each in partial.args]
     for name, each in partial.keywords.items():
         arguments.append(f"{name}={writer.write(each, name)}")
-    return f"{writer.imported('functools', 'partial')}({', '.join(arguments)})"
+    return arguments
 
 
 def _function_or_class(writer: ValueWriter, value: Any) -> str:

@@ -17,6 +17,9 @@ class ValueWriter(abc.ABC):
         self.statements: list[str] = []
         #: The files and folders that the written values name.
         self.paths: list[str] = []
+        #: The files that hold the values that are too long for source.
+        self.records: list[str] = []
+        self.has_new_folder = False
         #: The script's variable for each object, by id, so that a shared object stays shared.
         self.variables: dict[int, str] = {}
 

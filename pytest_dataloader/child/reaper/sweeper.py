@@ -1,0 +1,37 @@
+"""The sweeper: a fork of the controller that removes files if the controller is killed.
+
+`runner/launchers/sweeping.py` calls `run` in the fork. It is for files that exist while no reaper
+does. Reapers that start later inherit the pipe's other end, so the sweeper acts only after they
+have ended their processes, and nothing can make the files again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import glob
+import os
+import shutil
+from collections.abc import Iterable
+from typing import NoReturn
+
+
+def run(patterns: Iterable[str], from_controller: int) -> NoReturn:
+    """A byte means that the controller lives, and sees to the files by itself."""
+    try:
+        # A collection here would run the finalizers of the test's garbage a second time.
+        gc.disable()
+        # A signal to the test's process group must not end this process too.
+        os.setsid()
+        if not os.read(from_controller, 1):
+            for pattern in patterns:
+                _remove(pattern)
+    finally:
+        os._exit(0)
+
+
+def _remove(pattern: str) -> None:
+    for path in glob.glob(pattern):
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(path)

@@ -1,0 +1,1 @@
+"""Runs in a reproducer, and in its workers, while it is verified."""

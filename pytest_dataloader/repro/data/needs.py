@@ -1,0 +1,113 @@
+"""What a script needs of the user's disk, and the names that those files have in its data folder.
+
+The data folder mirrors the nearest folder that holds all of it, which is usually the project's. So
+relative paths work as they are, and absolute ones are rewritten as relative ones.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+
+from pytest_dataloader.repro.data.places import Place, is_within
+
+#: The data folder has the records, which were in memory, under this name.
+_RECORDS = "from_memory"
+#: It stands for the home directory's own name, which tells who the user is.
+_ANYONE = "user"
+
+
+@dataclass(frozen=True)
+class Needs:
+    #: The name of the data folder beside the script.
+    folder_name: str
+    places: tuple[Place, ...] = ()
+    files: tuple[str, ...] = ()
+    #: Files and folders of which only the name matters. The script makes them, empty.
+    blanks: tuple[str, ...] = ()
+    #: Files that a trainer wrote for this script, all in one temporary folder.
+    records: tuple[str, ...] = ()
+    #: Whether the script reaches data by a relative path.
+    uses_cwd: bool = False
+
+    @property
+    def moves(self) -> bool:
+        """Whether the script must set up a folder to work in."""
+        return bool(self.files or self.blanks or self.records or self._absolute_places)
+
+    @property
+    def contents(self) -> dict[str, str]:
+        """The path of each file of the data folder, by its name there."""
+        named = {self.name_of(path): path for path in sorted(self.files)}
+        return named | {self.name_of(path): path for path in self.records}
+
+    @property
+    def size(self) -> int:
+        return sum(map(os.path.getsize, self.contents.values()))
+
+    @property
+    def origin(self) -> str | None:
+        """A folder of this machine that can serve as the data folder."""
+        if self.records or any(self._masked(path) != path for path in self.files):
+            return None
+        return self._root
+
+    @property
+    def working_folder(self) -> str:
+        """The folder of this machine for which the script's working folder stands."""
+        return os.getcwd() if self.uses_cwd else self._root
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The new values of the environment variables that lead to data."""
+        return {each.variable: self._way_to(each.path) for each in self.places if each.variable}
+
+    @property
+    def _absolute_places(self) -> list[Place]:
+        return [place for place in self.places if not place.is_relative]
+
+    @functools.cached_property
+    def _root(self) -> str:
+        here = os.getcwd()
+        paths = [*self.files, *self.blanks, *(place.path for place in self._absolute_places)]
+        if all(is_within(path, here) for path in paths):
+            return here
+        # A folder keeps its own name, which may be a label.
+        folders = [os.path.dirname(path) for path in paths]
+        return os.path.commonpath([here, *folders] if self.uses_cwd else folders)
+
+    def name_of(self, path: str) -> str:
+        if path in self.records:
+            return os.path.join(_RECORDS, os.path.basename(path))
+        return os.path.relpath(self._masked(path), self._root)
+
+    def _masked(self, path: str) -> str:
+        home = os.path.expanduser("~")
+        if is_within(self._root, home) or not is_within(path, home):
+            return path
+        return os.path.join(os.path.dirname(home), _ANYONE) + path.removeprefix(home)
+
+    def _way_to(self, path: str) -> str:
+        return os.path.relpath(self.name_of(path), self.name_of(self.working_folder))
+
+    def relocated(self, code: str) -> str:
+        """The code, with its absolute paths leading into the script's working folder."""
+        ways = {path: self._way_to(path) for path in self.records}
+        ways |= {
+            each.written: self._way_to(each.path) for each in self._absolute_places if each.written
+        }
+        # The longest goes first, since it may begin with another.
+        for written in sorted(ways, key=len, reverse=True):
+            for old, new in zip(_spellings(written), _spellings(ways[written]), strict=True):
+                pattern = rf"""(?<=["']){re.escape(old)}(?=["'/])"""
+                code = re.sub(pattern, new.replace("\\", r"\\"), code)
+        return code
+
+
+def _spellings(text: str) -> list[str]:
+    """The forms that it may have between the quotes of a string."""
+    # With both kinds of quote in it, a text has its single ones escaped.
+    escaped = [write(f'"{text}')[2:-1] for write in (repr, ascii)]
+    return [text, *escaped, *(each.replace("\\'", "'") for each in escaped)]
