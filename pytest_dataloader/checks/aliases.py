@@ -1,7 +1,8 @@
 """Samples that lie in one buffer, so that reading the next one writes over those before it.
 
 A constant, a cached record or overlapping windows are shared too. So an extra run must show a
-sample that changes between its return and its batch's collation.
+sample that changes between its return and its batch's collation. A buffer that whole batches share
+is sound with no workers, since the loop is done with each before the next is read.
 """
 
 from __future__ import annotations
@@ -16,17 +17,23 @@ from pytest_dataloader.model.result import Claim, Finding
 from pytest_dataloader.protocol.aliases import Overlap, Overwritten
 from pytest_dataloader.protocol.programs import Experiment, Pass
 
-_COPIES = {"tensor": "{}.clone()", "array": "{}.copy()", "object": "copy.deepcopy({})"}
+_COPIES = {"tensor": "value.clone()", "array": "value.copy()", "object": "copy.deepcopy(value)"}
 _OVERWRITTEN = """\
 def overwritten(samples):
     kept = [(sample, pickle.dumps({part})) for sample in samples]
     return sum(pickle.dumps({part}) != returned for sample, returned in kept)"""
+_NONE_REPEATED = Claim(
+    lines=("got, alone = (load(n)[0] for n in (args.workers, 0))",),
+    condition="len(set(got)) >= len(set(alone))",
+    message="a worker wrote over a batch that was on its way",
+)
 _FIRST_BATCH = "map(loader.dataset.__getitem__, [*loader.batch_sampler][0])"
 
 
-def _overlaps(real: Trace) -> list[Overlap]:
-    own = (each for each in real.overlaps if each.place.loader == real.current)
-    return sorted(own, key=lambda each: each.place)
+def _overlaps(run: Trace, of_batches: bool = False) -> list[Overlap]:
+    own = (each for each in run.overlaps if each.place.loader == run.current)
+    chosen = (each for each in own if each.of_batches == of_batches)
+    return sorted(chosen, key=lambda each: each.place)
 
 
 @on_extra_runs(15, "aliased-samples", applies=lambda real: bool(_overlaps(real)))
@@ -37,8 +44,28 @@ def written_over(real: Trace, extra_runs: ExtraRuns, caveats: list[str]) -> Iter
     if needs_workers:
         # The buffer may be one that `worker_init_fn` makes.
         run = _read_twice(real, overlap, extra_runs, real.start)
-    if change := next((each for each in run.overwritten if _is_data(each, run)), None):
+    changes = (each for each in run.overwritten if not _is_of_a_batch(each))
+    if change := next((each for each in changes if _is_data(each, run)), None):
         yield _finding(real, overlap, change, needs_workers)
+
+
+def _reads_ahead_into_a_buffer(real: Trace) -> bool:
+    # With a prefetch of one, an array has been copied out before the next fetch begins.
+    return bool(_overlaps(real, of_batches=True)) and real.loader.prefetch != 1
+
+
+@on_extra_runs(16, "aliased-samples", applies=_reads_ahead_into_a_buffer)
+def written_over_in_the_queue(
+    real: Trace, extra_runs: ExtraRuns, caveats: list[str]
+) -> Iterator[Finding]:
+    run = _read_twice(real, _overlaps(real, of_batches=True)[0], extra_runs, "main")
+    changes = (each for each in run.overwritten if _is_of_a_batch(each))
+    if change := next((each for each in changes if _is_data(each, run)), None):
+        yield _finding_for_batches(real, change)
+
+
+def _is_of_a_batch(change: Overwritten) -> bool:
+    return change.field.startswith("batch")
 
 
 def _read_twice(real: Trace, overlap: Overlap, extra_runs: ExtraRuns, start: str) -> Trace:
@@ -78,25 +105,56 @@ def _claim(real: Trace, overlap: Overlap, change: Overwritten) -> Claim:
     )
 
 
+def _where(change: Overwritten) -> str:
+    return f"{change.part}, which lies in {change.holder}" if change.holder else change.part
+
+
+def _before_and_after(change: Overwritten, when: str) -> str:
+    later = f"{change.field} = {change.later.shown}" if change.later else f"no {change.field}"
+    first = f"as returned  {change.field} = {change.returned.shown}"
+    return text.block(first, f"{when:<11}  {later}")
+
+
+def _fix(change: Overwritten, whole: str) -> tuple[str, str]:
+    copy = _COPIES[change.form]
+    if whole == "batch" and change.form == "tensor":
+        # torch may have made that tensor of the dataset's array.
+        copy = "torch.as_tensor(value).clone()"
+    return (
+        f"Fix: Give each {whole} a new {change.form}, or hand over a copy of this one:",
+        text.code(f"value = {copy}"),
+    )
+
+
 def _finding(real: Trace, overlap: Overlap, change: Overwritten, needs_workers: bool) -> Finding:
     subject = text.subject(real, [change.index])
-    where = f", which lies in {change.holder}" if change.holder else ""
-    later = f"{change.field} = {change.later.shown}" if change.later else f"no {change.field}"
-    copy = _COPIES[change.form].format("value")
     return text.finding(
         "aliased-samples",
         real,
-        f"the samples of a batch share {change.part}{where}, so later reads write over {subject}",
-        text.block(
-            f"as returned  {change.field} = {change.returned.shown}", f"as collated  {later}"
-        ),
+        f"the samples of a batch share {_where(change)}, so later reads write over {subject}",
+        _before_and_after(change, "as collated"),
         "All samples of a batch are read before any is collated, so the batch holds the last "
         "one's values in place of the others'.",
-        f"Fix: Give each sample a new {change.form}, or hand over a copy of this one:",
-        text.code(f"value = {copy}"),
+        *_fix(change, "sample"),
         indices=[change.index],
         culprits=[change.holder] if change.holder else [],
         without_workers=not needs_workers,
         _field=change.field,
         _claim=_claim(real, overlap, change),
+    )
+
+
+def _finding_for_batches(real: Trace, change: Overwritten) -> Finding:
+    return text.finding(
+        "aliased-samples",
+        real,
+        f"a worker's batches share {_where(change)}, so each fetch writes over the one before",
+        _before_and_after(change, "after next"),
+        "A worker reads ahead while its last batch is still waiting to be sent, or is in shared "
+        "memory. So the loop gets some batches twice, and others never.",
+        *_fix(change, "batch"),
+        culprits=[change.holder] if change.holder else [],
+        without_workers=False,
+        _field=change.field,
+        _claim=_NONE_REPEATED,
     )

@@ -27,8 +27,8 @@ _CONSEQUENCES = (
     "length-mismatch",
 )
 FIX_FOR_RETRIES = (
-    "Fix: Mend that error. Then give the loop a limit, and raise the last error when it is "
-    "reached, so that the next such fault shows itself:",
+    "Fix: Mend that error. Then count the attempts and begin the `except` block with this, so "
+    "that the next such fault shows itself:",
     text.code("if attempt >= 10:", "    raise"),
 )
 

@@ -11,6 +11,7 @@ import enum
 import itertools
 import pathlib
 import sys
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,9 +44,9 @@ def is_ndarray(value: Any) -> bool:
 def _span_of(value: Any) -> _Span | None:
     """What is no array is given the address of the object itself."""
     if is_tensor(value):
-        # Sparse and nested tensors raise, since they have no one stretch of memory.
-        with contextlib.suppress(RuntimeError), torch_internals.unobserved():
-            if not (torch_internals.has_own_operators(value) or value.is_meta):
+        # A sparse tensor raises, since it has no one stretch of memory.
+        with contextlib.suppress(Exception), torch_internals.unobserved():
+            if not (torch_internals.has_own_operators(value) or value.is_meta or value.is_nested):
                 size = value.element_size()
                 strides = [size * stride for stride in value.stride()]
                 return _strided(value.data_ptr(), value.shape, strides, size)
@@ -87,11 +88,11 @@ def writable_parts(sample: Any, root: str = "sample") -> dict[str, Any]:
     return dict(itertools.islice(_descend(root, sample, 0), MOST_FIELDS))
 
 
-def shared_parts(samples: Sequence[Any]) -> list[str]:
+def shared_parts(samples: Sequence[Any], root: str = "sample") -> list[str]:
     """The expressions that lead to the same memory in two of the samples."""
     spans: dict[str, list[_Span]] = {}
     for sample in samples[:MOST_SAMPLES]:
-        for path, value in writable_parts(sample).items():
+        for path, value in writable_parts(sample, root).items():
             if span := _span_of(value):
                 spans.setdefault(path, []).append(span)
     return [path for path, each in spans.items() if _any_overlap(each)]
@@ -108,3 +109,35 @@ def holder_of(part: Any, roots: Mapping[str, Any]) -> str | None:
             if (other := _span_of(value)) and other.overlaps(span):
                 return path
     return None
+
+
+class Buffers:
+    """Remembers where a batch's arrays lie, and keeps none of them alive."""
+
+    def __init__(self, batch: Any = None) -> None:
+        self._owners: list[weakref.ref[Any]] = []
+        #: The memory of tensors such as those from `from_numpy`, whose owner cannot be reached.
+        self._borrowed: list[_Span] = []
+        for value in writable_parts(batch).values():
+            # A tensor of an unusual kind may have no storage to ask.
+            with contextlib.suppress(Exception):
+                self._add(value)
+
+    def _add(self, value: Any) -> None:
+        if is_ndarray(value):
+            # NumPy makes the array that owns the memory the base of every view.
+            base = plain_array(value).base
+            self._owners.append(weakref.ref(base if is_ndarray(base) else value))
+        elif is_tensor(value) and (span := _span_of(value)):
+            self._owners.append(weakref.ref(torch_internals.base_of(value)))
+            with torch_internals.unobserved():
+                storage = value.untyped_storage()
+            if not (storage.resizable() or storage.is_shared()):
+                self._borrowed.append(span)
+
+    def may_overlap(self, other: Buffers) -> bool:
+        """It may be wrong in saying so, since freed memory is given out again."""
+        ours = {id(owner) for each in self._owners if (owner := each()) is not None}
+        if any(id(each()) in ours for each in other._owners):
+            return True
+        return any(one.overlaps(two) for one in self._borrowed for two in other._borrowed)

@@ -11,6 +11,7 @@ import dis
 import functools
 import linecache
 import types
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -63,15 +64,18 @@ def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
 @functools.lru_cache(maxsize=64)
 def _functions_in(source: str) -> dict[range, tuple[Handler, ...]]:
     try:
-        tree = ast.parse(source)
+        # Python has given its warnings about this source already, when it imported it.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(source)
+        return {
+            _lines_of([*node.decorator_list, node]): tuple(_hiding(node, is_retried=False))
+            for node in ast.walk(tree)
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        }
     except (SyntaxError, ValueError, RecursionError):
-        # The file has changed since it was imported.
+        # The file has changed since it was imported, or is nested too deeply.
         return {}
-    return {
-        _lines_of([*node.decorator_list, node]): tuple(_hiding(node, is_retried=False))
-        for node in ast.walk(tree)
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-    }
 
 
 def _lines_of(nodes: list[Any]) -> range:

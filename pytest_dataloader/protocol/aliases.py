@@ -18,6 +18,8 @@ class Overlap:
     place: Place
     request: Any
     samples: int
+    #: It is two batches in a row, of one worker, that may have it in common.
+    of_batches: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,8 @@ class Overwritten:
     """In an experiment: a field that changed after its sample had been handed over."""
 
     place: Place
-    #: The sample's index, and those of its whole batch.
+    #: The sample's index. None where it is a whole batch that the next fetch has changed.
     index: Any
-    indices: tuple[Any, ...]
     field: str
     returned: Fingerprint
     #: None if the field was gone by then.

@@ -130,7 +130,7 @@ def _is_same(found: Finding, other: Finding | None) -> bool:
 def _clear_the_fork(job: Job, trace: Trace, found: Finding, caller: Caller) -> Outcome:
     """A fork has none of the test process's threads, and so may fail where training would not."""
     if found.worker is not None:
-        if found.code == "hang" and trace.start == "fork":
+        if found.code == "hang" and trace.start == "fork" and not trace.hidden:
             text.add(
                 found,
                 "The worker also inherited what earlier tests left in the test process. The "

@@ -161,3 +161,46 @@ def test_a_buffer_is_sound_in_batches_of_one(run, editor):
     source = REUSES.format(make="np.zeros(1)", fill="index", view="self.buffer")
     result = run(editor.save(source).Reads, "fork", batch_size=1, step=as_list)
     assert values_of(result) == [[n] for n in range(8)]
+
+
+@pytest.mark.parametrize("name", ["array", "tensor", "tensor_over_array"])
+def test_whole_batches_may_share_a_buffer_only_with_no_workers(run, find, editor, name):
+    make, fill, view = BUFFERS[name]
+    source = REUSES.format(make=make, fill=fill, view=view)
+    expected = [n for n in range(8) for _ in range(2)]
+    faulty = editor.save(source).Reads
+    assert values_of(run(faulty, "main", batch_size=None, step=as_list)) == expected
+    found = find("aliased-samples", faulty, "fork", batch_size=None)
+    assert (found.culprits, found.without_workers) == (["dataset.buffer"], False)
+    mended = editor.save(source, fix=code_in(found)[0]).Reads
+    assert values_of(run(mended, "fork", batch_size=None, step=as_list)) == expected
+
+
+class PadsInPlace:
+    def __init__(self):
+        self.out = torch.zeros(4, 2, dtype=torch.int64)
+
+    def __call__(self, samples):
+        return {"x": torch.stack(samples, out=self.out)}
+
+
+def test_the_buffer_of_a_collate_fn_is_named(find):
+    found = find("aliased-samples", Numbers(16), "fork", batch_size=4, collate_fn=PadsInPlace())
+    assert "share batch['x'], which lies in collate_fn.out" in found.text
+
+
+@pytest.mark.parametrize("kind", [Constant, Windows, Bookkeeping])
+def test_what_batches_share_and_is_sound_stays_silent(run, kind):
+    assert run(kind, "fork", batch_size=None).findings == []
+
+
+class Unusual(Numbers):
+    def __getitem__(self, index):
+        dense = torch.ones(2, 2)
+        tensors = dense.to_sparse(), dense.to("meta"), torch.nested.nested_tensor([*dense])
+        return *tensors, dense[:0], np.arange(4)[::-1], np.array([None]), bytearray(2)
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested|[Ss]parse)")
+def test_values_with_no_plain_memory_are_let_through(run):
+    assert run(Unusual, "main", batch_size=4, collate_fn=len).findings == []

@@ -65,6 +65,21 @@ def build():
 """,
         ("yield row", "yield dict(row)"),
     ),
+    "aliased-samples between batches": (
+        """
+import torch
+
+OUT = torch.zeros(2)
+
+def collate(samples):
+    OUT[:] = torch.tensor(samples)
+    return OUT[:]
+
+def build():
+    return DataLoader(list(range(32)), batch_size=2, collate_fn=collate)
+""",
+        ("return OUT[:]", "return OUT.clone()"),
+    ),
     "slow-shutdown": (
         """
 def start(worker):

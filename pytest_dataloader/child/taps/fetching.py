@@ -79,7 +79,7 @@ class _FetchTap:
         self._dataset, self._batched = dataset, batched
         self._recorder = Recorder(reporter, {"dataset": dataset, "collate_fn": collate}, batched)
         self._samples = BatchSamples(reporter, dataset)
-        self._overwrites = OverwriteTap(reporter, dataset)
+        self._overwrites = OverwriteTap(reporter, dataset, collate, batched)
         self._collating = CollateTap(reporter, self._recorder, self._samples, collate, batched)
         self._batch = Batch(self._slot.place)
         self._stream: NotingStream | None = None
@@ -100,8 +100,7 @@ class _FetchTap:
     def collate(self, data: Any) -> Any:
         if self._stream:
             self._batch.indices = self._stream.taken()
-        if self._batched and type(data) is list:
-            self._overwrites.end_batch(data, self._batch)
+        self._overwrites.before_collate(data, self._batch)
         is_stream = self._stream is not None
         return self._collating.collate(data, self._batch, is_stream, self._one_by_one)
 
@@ -112,6 +111,7 @@ class _FetchTap:
             with self._reporting(), self._tracing():
                 data = self._real_fetch(request)
             self._recorder.add_batch(data)
+            self._overwrites.after_collate(data, self._batch)
         finally:
             self._end()
         self._slot.warmed = True
@@ -138,6 +138,7 @@ class _FetchTap:
             batch.request, batch.indices = plain_request(request, self._batched)
         self._slot.note_request(batch.request, batch.indices)
         self._recorder.begin(batch)
+        self._overwrites.begin_batch(batch)
         return request if self._stream else self._noting(request)
 
     def _noting(self, request: Any) -> Any:

@@ -1,13 +1,14 @@
 """Looks for samples that later reads write over. It runs in whichever process loads.
 
-In a cell's own run it only tells whether samples of the first batches share memory. In an
-experiment it fingerprints each sample as it is returned, and again when its batch is whole.
+In a cell's own run it only tells whether samples of the first batches share memory, or whether a
+worker's first batches may. In an experiment it fingerprints each sample as it is returned and again
+when its batch is whole, and each batch before and after the next fetch.
 """
 
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import Reporter
@@ -26,55 +27,73 @@ _FIRST_BATCHES = 2
 class OverwriteTap:
     """For one fetcher's pass over the data."""
 
-    def __init__(self, reporter: Reporter, dataset: Any) -> None:
-        self._reporter = reporter
-        self._roots = {"dataset": dataset}
+    def __init__(self, reporter: Reporter, dataset: Any, collate: Any, batched: bool) -> None:
+        self._reporter, self._batched = reporter, batched
+        self._roots = {"dataset": dataset, "collate_fn": collate}
         self._stream: Any = None
         self._is_experiment = reporter.plan.experiment.watch_overwrites
         is_first_pass = isinstance(reporter.plan.program, Train) and not reporter.slot.epoch
         self._is_on = is_first_pass or self._is_experiment
         self._as_returned: list[Fingerprints] = []
+        self._buffers = aliases.Buffers()
+        #: Only an experiment holds on to a batch.
+        self._last_batch: Any = None
+        self._last_batch_was: Fingerprints = {}
+        self._told: set[str] = set()
 
     def attach_to(self, fetcher: Any, stream: Any) -> None:
         self._stream = stream
-        if self._is_experiment and stream is None:
+        if self._is_experiment and self._batched and stream is None:
             fetcher.dataset = _OneAtATime(fetcher.dataset, self)
+
+    def begin_batch(self, batch: Batch) -> None:
+        self._is_on &= batch.place.fetch < _FIRST_BATCHES
+        self._as_returned = []
+        # The loop may have changed it in place, so it is read as late as can be.
+        if self._last_batch is not None:
+            self._last_batch_was = fingerprints_of(self._last_batch, "batch")
 
     def add(self, sample: Any) -> None:
         """Is called before the next sample is read."""
         if self._is_experiment and len(self._as_returned) < aliases.MOST_SAMPLES:
             self._as_returned.append(fingerprints_of(sample))
 
-    def end_batch(self, samples: list[Any], batch: Batch) -> None:
-        as_returned, self._as_returned = self._as_returned, []
-        if not self._is_on or len(samples) < 2 or batch.place.fetch >= _FIRST_BATCHES:
-            return
-        # `__getitems__` may give a list of columns.
-        if len(samples) != len(batch.indices):
-            return
-        if not (shared := aliases.shared_parts(samples)):
+    def before_collate(self, samples: Any, batch: Batch) -> None:
+        # `__getitems__` may give a batch in any form.
+        is_list = self._batched and type(samples) is list and len(samples) == len(batch.indices)
+        if not (self._is_on and is_list and (shared := aliases.shared_parts(samples))):
             return
         self._reporter.emit(Overlap(batch.place, batch.request, len(samples)))
-        told: set[str] = set()
-        for index, sample, before in zip(batch.indices, samples, as_returned, strict=False):
-            for change in self._changes(batch, index, sample, before, shared):
-                if change.field not in told:
-                    told.add(change.field)
-                    self._reporter.emit(change)
+        for index, sample, before in zip(batch.indices, samples, self._as_returned, strict=False):
+            self._report_changes(index, sample, "sample", before, shared)
 
-    def _changes(
-        self, batch: Batch, index: Any, sample: Any, before: Fingerprints, shared: list[str]
-    ) -> Iterator[Overwritten]:
-        now, parts = fingerprints_of(sample), aliases.writable_parts(sample)
+    def after_collate(self, collated: Any, batch: Batch) -> None:
+        if not self._is_on:
+            return
+        if self._is_experiment:
+            last, self._last_batch = self._last_batch, collated
+            shared = aliases.shared_parts([last, collated], "batch")
+            self._report_changes(None, last, "batch", self._last_batch_was, shared)
+        elif self._reporter.in_worker:
+            earlier, self._buffers = self._buffers, aliases.Buffers(collated)
+            if earlier.may_overlap(self._buffers):
+                self._reporter.emit(Overlap(batch.place, None, batch.samples, of_batches=True))
+
+    def _report_changes(
+        self, index: Any, whole: Any, root: str, before: Fingerprints, shared: list[str]
+    ) -> None:
+        now, parts = fingerprints_of(whole, root), aliases.writable_parts(whole, root)
         holders: dict[str, str | None] = {}
         for field, returned in before.items():
             later = now.get(field)
             part = next((path for path in shared if path in parts and _lies_in(field, path)), None)
-            if part and (not later or later.digest != returned.digest):
-                if part not in holders:
-                    holders[part] = aliases.holder_of(parts[part], self._holders())
-                facts = (field, returned, later, part, _form_of(parts[part]), holders[part])
-                yield Overwritten(batch.place, index, batch.indices, *facts)
+            if not part or field in self._told or (later and later.digest == returned.digest):
+                continue
+            self._told.add(field)
+            if part not in holders:
+                holders[part] = aliases.holder_of(parts[part], self._holders())
+            facts = (field, returned, later, part, _form_of(parts[part]), holders[part])
+            self._reporter.emit(Overwritten(self._reporter.slot.place, index, *facts))
 
     def _holders(self) -> dict[str, Any]:
         """The dataset, and the variables of the generator that reads it."""
