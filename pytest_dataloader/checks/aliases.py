@@ -17,6 +17,8 @@ from pytest_dataloader.model.result import Claim, Finding
 from pytest_dataloader.protocol.aliases import Overlap, Overwritten
 from pytest_dataloader.protocol.programs import Experiment, Pass
 
+#: The first samples may be alike, as sorted labels are, so about this many are read again.
+_SAMPLES = 64
 _COPIES = {"tensor": "value.clone()", "array": "value.copy()", "object": "copy.deepcopy(value)"}
 _OVERWRITTEN = """\
 def overwritten(samples):
@@ -27,7 +29,10 @@ _NONE_REPEATED = Claim(
     condition="len(set(got)) >= len(set(alone))",
     message="a worker wrote over a batch that was on its way",
 )
-_FIRST_BATCH = "map(loader.dataset.__getitem__, [*loader.batch_sampler][0])"
+_BY_INDEX = """\
+def any_overwritten(loader):
+    batches = islice(loader.batch_sampler, 64)
+    return any(overwritten(map(loader.dataset.__getitem__, batch)) for batch in batches)"""
 
 
 def _overlaps(run: Trace, of_batches: bool = False) -> list[Overlap]:
@@ -69,9 +74,12 @@ def _is_of_a_batch(change: Overwritten) -> bool:
 
 
 def _read_twice(real: Trace, overlap: Overlap, extra_runs: ExtraRuns, start: str) -> Trace:
-    order = None if overlap.request is None else (overlap.request,)
-    once = Pass(0, order, real.plan.settings.seed)
-    batches = (overlap.place.fetch + 1) * (1 if start == "main" else real.loader.workers)
+    batches = max(_SAMPLES // max(overlap.samples, 1), 2)
+    batches = min(batches, real.plan.settings.batches or batches)
+    own = (batch for batch in real.batches if batch.place.loader == real.current)
+    in_order = sorted(own, key=lambda batch: batch.place)
+    requests = [batch.request for batch in in_order if batch.request is not None]
+    once = Pass(0, tuple(requests[:batches]) or None, real.plan.settings.seed)
     experiment = Experiment(watch_overwrites=True)
     return extra_runs.run([once, once], NO_SAMPLES, experiment, start=start, batches=batches)
 
@@ -81,7 +89,7 @@ def _is_data(change: Overwritten, run: Trace) -> bool:
 
     An array is taken for data at once, since noise would also differ the second time.
     """
-    if change.returned.kind == "array" and change.form != "object":
+    if change.is_array:
         return True
     return any(
         other.place.epoch != change.place.epoch
@@ -92,16 +100,20 @@ def _is_data(change: Overwritten, run: Trace) -> bool:
 
 
 def _claim(real: Trace, overlap: Overlap, change: Overwritten) -> Claim:
-    samples = _FIRST_BATCH
+    helpers = [_OVERWRITTEN.replace("{part}", change.part)]
     if real.loader.stream:
-        samples = f"islice(loader.dataset, {(overlap.place.fetch + 1) * overlap.samples})"
+        samples = (change.place.fetch + 1) * overlap.samples
+        measure = f"overwritten(islice(loader.dataset, {samples}))"
+    else:
+        measure = "any_overwritten(loader)"
+        helpers.append(_BY_INDEX)
     return Claim(
         lines=(),
         condition="not any(load(args.workers))",
         message="reading a sample changes an earlier one",
-        measure=f"overwritten({samples})",
-        helpers=(_OVERWRITTEN.replace("{part}", change.part),),
-        imports=("import pickle", *["from itertools import islice"] * real.loader.stream),
+        measure=measure,
+        helpers=tuple(helpers),
+        imports=("import pickle", "from itertools import islice"),
     )
 
 

@@ -235,12 +235,19 @@ def last_stack(state: ProcessState) -> str:
     return block(*stack(state.frames)) or "It left no Python stack."
 
 
+def _are_alike(one: ErrorInfo, other: ErrorInfo) -> bool:
+    return bool(one.frames) and (one.type, one.frames) == (other.type, other.frames)
+
+
 def traceback(error: ErrorInfo) -> str:
     """The error with its chain, first cause first."""
     lines = []
-    if error.cause:
+    if cause := error.cause:
         link = "  which caused:" if error.explicit else "  and while that was handled:"
-        lines += [traceback(error.cause), link]
+        # A read that calls itself from its handler chains one error again and again.
+        while cause.cause and _are_alike(cause, cause.cause):
+            cause, link = cause.cause, "  and after more of the same:"
+        lines += [traceback(cause), link]
     lines.append(block(*stack(error.frames), clip(str(error), _LONGEST_MESSAGE)))
     lines += [block(traceback(member)) for member in error.members]
     return "\n".join(lines)

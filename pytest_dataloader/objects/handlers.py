@@ -21,8 +21,9 @@ from pytest_dataloader.objects.graph import functions_of, walk
 _BROAD = {"Exception", "BaseException"}
 #: A block that names one of these reads another record, or makes up a blank one.
 _STAND_INS = {"__getitem__", "zeros", "zeros_like", "ones", "empty", "full", "new"}
+_HANDS_OVER = (ast.Return, ast.Yield, ast.YieldFrom)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-#: Every function that has an `except` block has this instruction.
+#: Every function that has an `except` or a `with` has this instruction.
 _POP_EXCEPT = dis.opmap["POP_EXCEPT"]
 
 
@@ -30,6 +31,8 @@ class Handler(NamedTuple):
     #: The line of the `except`, and those of its block.
     line: int
     block: range
+    #: For `with suppress(...)` instead: the names of the classes that it is given.
+    suppressed: frozenset[str] = frozenset()
 
 
 def handlers_in(code: types.CodeType) -> tuple[Handler, ...]:
@@ -69,7 +72,7 @@ def _functions_in(source: str) -> dict[range, tuple[Handler, ...]]:
             warnings.simplefilter("ignore")
             tree = ast.parse(source)
         return {
-            _lines_of([*node.decorator_list, node]): tuple(_hiding(node, is_retried=False))
+            _lines_of([*node.decorator_list, node]): tuple(_hiding(node))
             for node in ast.walk(tree)
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
         }
@@ -82,30 +85,52 @@ def _lines_of(nodes: list[Any]) -> range:
     return range(nodes[0].lineno, nodes[-1].end_lineno + 1)
 
 
-def _hiding(parent: ast.AST, is_retried: bool) -> Iterator[Handler]:
+def _hiding(parent: ast.AST) -> Iterator[Handler]:
     for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.ExceptHandler) and _hides(node, is_retried):
-            yield Handler(node.lineno, _lines_of(node.body))
+        if isinstance(node, ast.Try):
+            is_final = _is_final(node, parent)
+            for each in node.handlers:
+                if _hides(each, _is_retried(node, parent), is_final):
+                    yield Handler(each.lineno, _lines_of(each.body))
+        elif isinstance(node, ast.With) and (names := _suppressed_by(node)):
+            if names & _BROAD or _is_retried(node, parent) or _is_final(node, parent):
+                yield Handler(node.lineno, _lines_of(node.body), frozenset(names))
         if not isinstance(node, _SCOPES):
-            yield from _hiding(node, is_retried or _retries(node))
+            yield from _hiding(node)
 
 
-def _retries(node: ast.AST) -> bool:
-    """A loop that its own `try` leaves as soon as that succeeds."""
-    if not isinstance(node, ast.For | ast.While):
+def _suppressed_by(node: ast.With) -> set[str]:
+    match node.items[0].context_expr:
+        case ast.Call(func=ast.Name("suppress") | ast.Attribute(attr="suppress"), args=kinds):
+            return {ast.unparse(kind).rpartition(".")[2] for kind in kinds}
+    return set()
+
+
+def _is_retried(node: ast.Try | ast.With, parent: ast.AST) -> bool:
+    """Whether it is in a loop, which it leaves as soon as it succeeds."""
+    last = (getattr(node, "orelse", None) or node.body)[-1]
+    return isinstance(parent, ast.For | ast.While) and isinstance(last, ast.Return | ast.Break)
+
+
+def _is_final(node: ast.Try | ast.With, parent: ast.AST) -> bool:
+    """Whether it is there to hand something over, and nothing after it could do so instead."""
+    if not isinstance(parent, ast.For | ast.While | ast.FunctionDef) or parent.body[-1] is not node:
         return False
-    tries = [each for each in node.body if isinstance(each, ast.Try)]
-    endings = [part[-1] for each in tries for part in (each.body, each.orelse) if part]
-    return any(isinstance(each, ast.Return | ast.Break) for each in endings)
+    return _holds([*node.body, *getattr(node, "orelse", ())], _HANDS_OVER)
 
 
-def _hides(handler: ast.ExceptHandler, is_retried: bool) -> bool:
+def _holds(statements: list[ast.stmt], kinds: tuple[type, ...]) -> bool:
+    return any(isinstance(node, kinds) for each in statements for node in ast.walk(each))
+
+
+def _hides(handler: ast.ExceptHandler, is_retried: bool, is_final: bool) -> bool:
     if isinstance(handler.body[-1], ast.Raise):
         return False
     if is_retried or handler.type is None or _BROAD & _names_in(handler.type):
         return True
-    nodes = [node for statement in handler.body for node in ast.walk(statement)]
-    return any(map(_gives_up, nodes))
+    if is_final and not _holds(handler.body, _HANDS_OVER):
+        return True
+    return any(_gives_up(node) for each in handler.body for node in ast.walk(each))
 
 
 def _names_in(tree: ast.AST) -> set[str]:

@@ -16,7 +16,6 @@ class Overlap:
     """Several samples of this batch have a part in common. It may be a constant."""
 
     place: Place
-    request: Any
     samples: int
     #: It is two batches in a row, of one worker, that may have it in common.
     of_batches: bool = False
@@ -36,4 +35,6 @@ class Overwritten:
     #: The shared part of the sample that the field lies in, and who else holds that.
     part: str
     form: Form
+    #: The field itself is a tensor or an array of several elements.
+    is_array: bool
     holder: str | None = None

@@ -38,9 +38,9 @@ _MEMORY_SECONDS, _MEMORY_SHARE = 0.05, 4
 _SOURCE_SECONDS = 5.0
 
 
-def _may_be_retrying(state: ProcessState) -> bool:
+def _may_be_retrying(state: ProcessState, trace: Trace) -> bool:
     has_handler = any(handlers.handlers_at(frame.file, frame.line) for frame in state.frames)
-    return state.phase == Phase.FETCH and has_handler
+    return state.phase == Phase.FETCH and (has_handler or trace.loader.may_hide_errors)
 
 
 class Monitor:
@@ -156,7 +156,7 @@ class Monitor:
     def _ask_for_hidden_errors(self, slots: dict[int, Slot]) -> None:
         """A read that never ends may be one that fails, and is tried again and again."""
         trace = self._trace
-        workers = {state.worker for state in trace.stuck if _may_be_retrying(state)}
+        workers = {state.worker for state in trace.stuck if _may_be_retrying(state, trace)}
         asked = {number: slot for number, slot in slots.items() if slot.worker in workers}
         if asked and signals.TRACE_ERRORS:
             self._signal(asked, signals.TRACE_ERRORS)

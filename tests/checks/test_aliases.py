@@ -204,3 +204,19 @@ class Unusual(Numbers):
 @pytest.mark.filterwarnings("ignore:.*(nested|[Ss]parse)")
 def test_values_with_no_plain_memory_are_let_through(run):
     assert run(Unusual, "main", batch_size=4, collate_fn=len).findings == []
+
+
+class SortedLabels(Sound):
+    def __getitem__(self, index):
+        return self.mask.fill_(index // 10)
+
+
+class NoiseInOneRecord(Sound):
+    def __getitem__(self, index):
+        self.cache["x"] = np.random.default_rng().random(2)
+        return self.cache
+
+
+@pytest.mark.parametrize(("kind", "index"), [(SortedLabels, 8), (NoiseInOneRecord, 0)])
+def test_neither_equal_first_samples_nor_noise_hide_it(find, kind, index):
+    assert find("aliased-samples", kind, "main", batch_size=4).indices == [index]

@@ -1,5 +1,6 @@
 """Errors that a read catches and hides, and healthy code that also catches some."""
 
+import contextlib
 import os
 import sys
 import time
@@ -31,8 +32,8 @@ RETRIES = """
 @pytest.mark.parametrize(
     ("start", "pause"),
     [
-        ("main", "pass"),
-        pytest.param("fork", "time.sleep(attempt // 11 * 60)", marks=pytest.mark.slow),
+        pytest.param("main", "pass", marks=pytest.mark.slow),
+        ("fork", "time.sleep(attempt // 11 * 60)"),
     ],
 )
 def test_a_retry_loop_names_its_error_and_the_fix_works(find, editor, start, pause):
@@ -123,6 +124,56 @@ def test_it_is_named_in_the_finding_that_it_led_to(find, kind, start, code):
     assert "OSError: the image is truncated" in evidence and "in decode" in evidence
 
 
+class CallsItself(Numbers):
+    def __getitem__(self, index):
+        try:
+            with open(f"no such folder/{index}") as file:
+                return file.read()
+        except OSError:
+            return self[index + 1]
+
+
+def test_a_read_that_calls_itself_ends_as_in_plain_torch(find):
+    found = find("dataset-error", CallsItself, "main")
+    assert "raised RecursionError" in found.text
+    assert 0 < found.text.count("FileNotFoundError") < 4
+
+
+class LoopsOnNone(Numbers):
+    def read(self):
+        try:
+            return decode(5)
+        except OSError:
+            print(end="")
+
+    def __getitem__(self, index):
+        while self.read() is None:
+            time.sleep(0.05)
+
+
+class Suppresses(Numbers):
+    def __getitem__(self, index):
+        while True:
+            with contextlib.suppress(OSError):
+                return decode(5)
+            time.sleep(0.05)
+
+
+class Reconnects(IterableDataset):
+    def __iter__(self):
+        while True:
+            try:
+                yield decode(5)
+            except OSError:
+                time.sleep(60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [LoopsOnNone, Suppresses, Reconnects])
+def test_each_form_of_an_endless_retry_is_named(find, kind):
+    assert "OSError: the image is truncated" in find("hang", kind, "fork", STALL).text
+
+
 def or_the_next(read):
     def tolerant(self, index):
         try:
@@ -159,6 +210,20 @@ class MissesItsCache(Numbers):
             return index
 
 
+class TriesItsCacheFirst(Numbers):
+    def __getitem__(self, index):
+        with contextlib.suppress(KeyError):
+            return vars(self)[index]
+        sample = {}
+        for key in ("boxes", "masks"):
+            with contextlib.suppress(AttributeError):
+                sample[key] = getattr(self, key)
+        try:
+            return index, sample
+        except Exception:
+            return None
+
+
 class ReadsToTheEnd(IterableDataset):
     def __iter__(self):
         rows = iter(range(8))
@@ -177,7 +242,9 @@ class NeverNeedsItsHandler(Numbers):
             return None
 
 
-@pytest.mark.parametrize("kind", [MissesItsCache, ReadsToTheEnd, NeverNeedsItsHandler])
+@pytest.mark.parametrize(
+    "kind", [MissesItsCache, TriesItsCacheFirst, ReadsToTheEnd, NeverNeedsItsHandler]
+)
 def test_an_error_that_is_no_failed_read_is_nothing(run, kind):
     result = run(kind, "main", batch_size=4)
     assert (result.findings, result.caveats) == ([], [])

@@ -99,6 +99,7 @@ def test_a_look_alike_stays_silent(run, kind):
     assert (result.findings, result.caveats) == ([], [])
 
 
+@pytest.mark.slow
 def test_its_reproducer_is_verified(project):
     project.write("import numpy as np\n" + CENTRED.replace("\n    ", "\n"), "data.py")
     project.write("from data import Centred\ndef test_it(dl): dl.check(Centred)")

@@ -62,29 +62,35 @@ class HiddenErrors:
         is_wanted = origin_of(code.co_filename) == "user" or code.co_name in _READERS
         return self._on_event if is_wanted and self._handlers_in(code) else None
 
-    def _on_event(self, frame: types.FrameType, event: str, _: Any) -> Any:
+    def _on_event(self, frame: types.FrameType, event: str, detail: Any) -> Any:
         if event == "line":
             self._look_at(frame)
+        elif event == "exception":
+            _, error, frames = detail
+            names = {kind.__name__ for kind in type(error).__mro__}
+            for handler in self._around(frame):
+                if handler.suppressed & names:
+                    self._tell(error.with_traceback(frames), frame, handler)
         return self._on_event
 
+    def _around(self, frame: types.FrameType) -> list[handlers.Handler]:
+        return [each for each in self._handlers_in(frame.f_code) if frame.f_lineno in each.block]
+
     def _look_at(self, frame: types.FrameType) -> None:
-        error, code = sys.exc_info()[1], frame.f_code
+        error = sys.exc_info()[1]
         # A traceback begins at the frame that has caught its error.
-        if not (error and error.__traceback__ and error.__traceback__.tb_frame is frame):
-            return
-        name = type(error).__name__
+        if error is not None and error.__traceback__ and error.__traceback__.tb_frame is frame:
+            for handler in [each for each in self._around(frame) if not each.suppressed][-1:]:
+                self._tell(error, frame, handler)
+
+    def _tell(self, error: BaseException, frame: types.FrameType, by: handlers.Handler) -> None:
+        slot, name = self._slot, type(error).__name__
         # What ends one loop in good order may keep another one going for ever.
         if name in _CONTROL_FLOW or (name in _ENDS_OF_INPUT and not self._is_stuck):
             return
-        for handler in reversed(self._handlers_in(code)):
-            if frame.f_lineno in handler.block:
-                self._tell(error, Frame(code.co_filename, handler.line, code.co_name))
-                return
-
-    def _tell(self, error: BaseException, handler: Frame) -> None:
-        slot = self._slot
         if slot.phase != Phase.FETCH or len(self._told) >= _MOST_TOLD:
             return
+        handler = Frame(frame.f_code.co_filename, by.line, frame.f_code.co_name)
         _, indices = slot.current()
         key = repr((indices, handler))
         if key not in self._told:

@@ -47,7 +47,7 @@ class OverwriteTap:
             fetcher.dataset = _OneAtATime(fetcher.dataset, self)
 
     def begin_batch(self, batch: Batch) -> None:
-        self._is_on &= batch.place.fetch < _FIRST_BATCHES
+        self._is_on &= self._is_experiment or batch.place.fetch < _FIRST_BATCHES
         self._as_returned = []
         # The loop may have changed it in place, so it is read as late as can be.
         if self._last_batch is not None:
@@ -63,7 +63,7 @@ class OverwriteTap:
         is_list = self._batched and type(samples) is list and len(samples) == len(batch.indices)
         if not (self._is_on and is_list and (shared := aliases.shared_parts(samples))):
             return
-        self._reporter.emit(Overlap(batch.place, batch.request, len(samples)))
+        self._reporter.emit(Overlap(batch.place, len(samples)))
         for index, sample, before in zip(batch.indices, samples, self._as_returned, strict=False):
             self._report_changes(index, sample, "sample", before, shared)
 
@@ -77,7 +77,7 @@ class OverwriteTap:
         elif self._reporter.in_worker:
             earlier, self._buffers = self._buffers, aliases.Buffers(collated)
             if earlier.may_overlap(self._buffers):
-                self._reporter.emit(Overlap(batch.place, None, batch.samples, of_batches=True))
+                self._reporter.emit(Overlap(batch.place, batch.samples, of_batches=True))
 
     def _report_changes(
         self, index: Any, whole: Any, root: str, before: Fingerprints, shared: list[str]
@@ -92,7 +92,8 @@ class OverwriteTap:
             self._told.add(field)
             if part not in holders:
                 holders[part] = aliases.holder_of(parts[part], self._holders())
-            facts = (field, returned, later, part, _form_of(parts[part]), holders[part])
+            is_array = returned.kind == "array" and _form_of(parts.get(field)) != "object"
+            facts = (field, returned, later, part, _form_of(parts[part]), is_array, holders[part])
             self._reporter.emit(Overwritten(self._reporter.slot.place, index, *facts))
 
     def _holders(self) -> dict[str, Any]:

@@ -7,6 +7,8 @@ code opens files unheard, so after an error the paths in the failing frames are 
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import os
 import pathlib
@@ -33,7 +35,9 @@ _listening: Trail | None = None
 
 def _hear(event: str, args: tuple[Any, ...]) -> None:
     if event == "open" and _listening and not args[2] & os.O_WRONLY:
-        _listening.add(args[0])
+        # Near the recursion limit this fails, and the error must be left to the user's own code.
+        with contextlib.suppress(RecursionError, ctypes.ArgumentError):
+            _listening.add(args[0])
 
 
 @functools.cache
