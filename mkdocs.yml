@@ -28,6 +28,7 @@ nav:
       - how-to/open-files.md
       - how-to/hang.md
       - how-to/repeated-data.md
+      - how-to/several-ranks.md
       - how-to/resume.md
       - how-to/between-epochs.md
       - ci.md

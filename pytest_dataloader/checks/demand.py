@@ -42,10 +42,24 @@ class Demand:
     beside: int = 0
     #: The most that any other loader takes, at whatever time.
     elsewhere: int = 0
+    #: The demands of the other ranks. With any, `peak` is that of all together.
+    others: tuple[Demand, ...] = ()
 
     @classmethod
     def of(cls, trace: Trace) -> Demand:
         trace = trace.with_room or trace
+        if not trace.others:
+            return cls._of_trainer(trace)
+        each = [cls._of_trainer(_by_sums(rank)) for rank in trace.group]
+        *others, main = sorted(each, key=lambda demand: demand.at_worst)
+        peak = max([trace.shm_peak, *(full.used + full.asked for full in trace.shm_full)])
+        if trace.shm_full:
+            # A rank that was late may not have shown its batches yet.
+            peak = max(peak, sum(demand.peak if demand.most else main.peak for demand in each))
+        return replace(main, peak=peak, others=tuple(others))
+
+    @classmethod
+    def _of_trainer(cls, trace: Trace) -> Demand:
         loaders = trace.loaders.values() or [trace.loader]
         demands = [cls._of_loader(trace, info) for info in loaders]
         *others, main = sorted(demands, key=lambda demand: demand.at_worst)
@@ -131,12 +145,13 @@ class Demand:
         One more batch is for later epochs: their forked workers keep alive the batch that the loop
         held when they started.
         """
-        worst = max(self.peak, self.base + self.at_worst + self.beside)
-        enough = worst * (1 + HEADROOM) + self.most
+        group = [self, *self.others]
+        worst = max(self.peak, sum(each.base + each.at_worst + each.beside for each in group))
+        enough = worst * (1 + HEADROOM) + sum(each.most for each in group)
         return max(DOCKER_DEFAULT, whole_mib(enough * ranks) * MIB)
 
     def _room_for_batches(self, limit: int) -> int:
-        return limit - self.base - max(self.beside, self.elsewhere)
+        return limit // (1 + len(self.others)) - self.base - max(self.beside, self.elsewhere)
 
     def fitting_options(self, limit: int) -> tuple[int, int] | None:
         """The most workers, and then the most prefetch, that fit; never more than now."""
@@ -160,6 +175,12 @@ class Demand:
         room = max(0, self._room_for_batches(limit) / (1 + HEADROOM))
         fitting = int(room / (per_sample * (prefetched + self.held)))
         return min(batch.samples - 1, fitting) or None
+
+
+def _by_sums(rank: Trace) -> Trace:
+    """One rank's trace without the meter's readings, which are of all ranks together."""
+    refused = [replace(full, used=0) for full in rank.shm_full]
+    return replace(rank, others=[], shm_measured=0, stopped_pacing=True, shm_full=refused)
 
 
 def describe_field(tensor: TensorInfo) -> str:

@@ -6,7 +6,9 @@ anything run. Samples are compared by their fields' digests, and generators by t
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from pytest_dataloader.checks.trace import Trace
@@ -41,6 +43,8 @@ class ExtraRuns(Protocol):
     """Makes extra runs of the loader under test."""
 
     has_before_epoch: bool
+    #: The source is an object that the test built, so all ranks have copies of one.
+    is_built: bool
     #: Samples by index that the same test gave with no workers, in its earlier cells.
     known: dict[str, Fingerprints]
 
@@ -54,7 +58,18 @@ class ExtraRuns(Protocol):
         workers: int | None = None,
         batches: int | None = None,
     ) -> Trace:
-        """Raises `Inconclusive` if the run does not end well."""
+        """Raises `Inconclusive` if the run does not end well. With ranks, it is about one."""
+
+    def run_group(
+        self,
+        replay: Replay,
+        *,
+        start: str = "main",
+        batches: int | None = None,
+        alone: bool = False,
+        fresh: bool = False,
+    ) -> Trace:
+        """A run in which all ranks count. `alone` is a group of one; `fresh`, new interpreters."""
 
     def run_cell(self, program: Replay, *, seed: int, batches: int, alone: bool = False) -> Trace:
         """Runs the cell itself again, or with no workers if `alone`. The run may end badly."""
@@ -68,6 +83,18 @@ def fetches(trace: Trace, epoch: int, worker: int | None = None) -> list[Samples
         if each.place.epoch == epoch and worker in (None, each.place.worker)
     )
     return sorted(chosen, key=lambda each: each.place)
+
+
+def cut_to(trace: Trace, most: int) -> Trace:
+    """Without the fetches that follow this many samples of a process's epoch."""
+    counts: Counter[tuple[int, int]] = Counter()
+    kept = []
+    for event in trace.samples:
+        owner = event.place.epoch, event.place.worker
+        if counts[owner] < most:
+            kept.append(event)
+        counts[owner] += len(event.samples)
+    return replace(trace, samples=kept)
 
 
 def samples(events: Iterable[Samples]) -> list[Fingerprints]:

@@ -5,7 +5,10 @@ A lost batch and a dead worker also stall the loop, so their checks come before 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from pytest_dataloader.checks import hidden, provenance, text
+from pytest_dataloader.checks.ranks import blame
 from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
@@ -14,9 +17,14 @@ from pytest_dataloader.protocol.progress import Phase
 
 #: Further workers are most often stuck in the same place, so their stacks add only length.
 _MOST_STACKS = 8
-_FIX = (
+_FOR_ANY_WAIT = (
     "Fix: Find what the last frame waits for. A timeout on that wait turns the hang into an "
     "error that can be handled. If it is only slow, raise the `stall` setting."
+)
+_FOR_A_COLLECTIVE = (
+    "Fix: That is a collective, which returns only when every rank has called it. Have all ranks "
+    "make the same calls in the same order, outside any test of the rank, and in the training "
+    "process: a worker cannot use its trainer's process group."
 )
 
 
@@ -24,8 +32,7 @@ _FIX = (
 def hang(trace: Trace) -> Finding | None:
     if not (trace.stuck or trace.stalled_for):
         return None
-    # The trainer goes last, since as a rule it only waits for a worker.
-    stuck = sorted(trace.stuck, key=lambda state: (state.worker < 0, state.place))
+    stuck = _stuck_in(trace)
     first = next(iter(stuck), ProcessState(-1, Phase.LOOP))
     waited = "the loader's timeout"
     if trace.stalled_for:
@@ -34,7 +41,7 @@ def hang(trace: Trace) -> Finding | None:
         f"no progress for {waited}: {text.process(first.worker)} is stuck "
         f"{text.doing(trace, first)}"
     )
-    advice = [_FIX]
+    advice = [_FOR_A_COLLECTIVE if trace.others and blame.in_collective(first) else _FOR_ANY_WAIT]
     if caught := next((each for each in trace.hidden if each.place.worker == first.worker), None):
         sentence += f", where it catches {caught.error.type} and goes on"
         advice = [*hidden.evidence(caught, "The read hides this error"), *hidden.FIX_FOR_RETRIES]
@@ -42,7 +49,7 @@ def hang(trace: Trace) -> Finding | None:
         "hang",
         trace,
         sentence,
-        *(_stack_of(trace, state) for state in stuck[:_MOST_STACKS]),
+        *_stacks(trace),
         provenance.evidence(first.sample),
         *advice,
         indices=list(first.indices),
@@ -53,7 +60,21 @@ def hang(trace: Trace) -> Finding | None:
     )
 
 
-def _stack_of(trace: Trace, state: ProcessState) -> str:
+def _stuck_in(trace: Trace) -> list[ProcessState]:
+    """The trainer goes last, since as a rule it only waits for a worker."""
+    return sorted(trace.stuck, key=lambda state: (state.worker < 0, state.place))
+
+
+def _stacks(trace: Trace) -> Iterator[str]:
+    for rank in [trace, *trace.others]:
+        whose = f"rank {rank.rank}, " if trace.others else ""
+        if trace.others and rank.finished:
+            yield text.block(f"rank {rank.rank} has finished loading")
+        for state in _stuck_in(rank)[: max(1, _MOST_STACKS // len(trace.group))]:
+            yield _stack_of(rank, state, whose)
+
+
+def _stack_of(trace: Trace, state: ProcessState, whose: str) -> str:
     frames = text.stack(state.frames) or ["(no Python stack)"]
-    heading = f"{text.process(state.worker)}, {text.doing(trace, state)}:"
+    heading = f"{whose}{text.process(state.worker)}, {text.doing(trace, state)}:"
     return text.block(heading, text.block(*frames))

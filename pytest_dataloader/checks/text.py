@@ -76,6 +76,10 @@ def finding(code: str, trace: Trace, sentence: str, *parts: str | None, **facts:
     where = str(cell_of(trace))
     if trace.loaders and not trace.loader.workers:
         where = "no workers"
+    if trace.others:
+        rank = facts.setdefault("rank", trace.rank)
+        size = len(trace.group)
+        where += f"; {size} ranks" if rank is None else f"; rank {rank} of {size}"
     made = Finding(code, printable(f"{code}: {sentence} ({where})"), **facts)
     add(made, *parts, *_about_the_loader(trace))
     return made

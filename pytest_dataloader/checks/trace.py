@@ -42,6 +42,9 @@ class Trace:
     loaders: dict[int, LoaderInfo] = field(default_factory=dict)
     #: The kind of trainer: "fork" or "fresh".
     trainer: str = "fork"
+    rank: int = 0
+    #: The traces of the other ranks. They have no such list themselves.
+    others: list[Trace] = field(default_factory=list)
     #: The loader that was iterated last, or the one at fault.
     current: int = 0
     passes: list[PassDone] = field(default_factory=list)
@@ -122,6 +125,11 @@ class Trace:
     opened: list[tuple[str, bool]] = field(default_factory=list)
 
     @property
+    def group(self) -> list[Trace]:
+        """The trace of each rank, in order."""
+        return sorted([self, *self.others], key=lambda each: each.rank)
+
+    @property
     def delivered(self) -> int:
         return self.batches_from.total()
 
@@ -158,18 +166,22 @@ class Trace:
 
     @property
     def peak_is_measured(self) -> bool:
-        return self.plan.paced and self.plan.backend != "estimated" and not self.stopped_pacing
+        stopped = any(each.stopped_pacing for each in self.group)
+        return self.plan.paced and self.plan.backend != "estimated" and not stopped
 
     @property
     def shm_peak(self) -> int:
         """The peak under a slow step: measured if the run was paced, else completed by sums."""
+        measured = max(each.shm_measured for each in self.group)
         if self.peak_is_measured:
-            return self.shm_measured
+            return measured
+        return max(measured, sum(each._summed_peak() for each in self.group))
+
+    def _summed_peak(self) -> int:
         stages: dict[int, list[LoaderInfo]] = {}
         for info in self.loaders.values():
             stages.setdefault(info.stage, []).append(info)
-        summed = max(map(self._fullest_together, stages.values()), default=0)
-        return max(self.shm_measured, self.shm_base + summed)
+        return self.shm_base + max(map(self._fullest_together, stages.values()), default=0)
 
     def _fullest_together(self, loaders: list[LoaderInfo]) -> int:
         """Only the loader whose turn it is has its old batch and its new one at once."""
@@ -204,6 +216,7 @@ class Trace:
         return replace(
             self,
             current=loader,
+            others=[other.part_of(loader, epochs) for other in self.others],
             samples=own(self.samples),
             ids=own(self.ids),
             generators=own(self.generators),

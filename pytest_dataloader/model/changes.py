@@ -84,6 +84,27 @@ CHANGES = (
     ),
     Change(
         "condition",
+        "child.trainer.group:join",
+        "`world_size` gives each trainer torchrun's variables and a gloo group. Fresh ranks differ "
+        "in their hash seed, as under torchrun.",
+        "test_each_rank_is_set_up_as_by_torchrun",
+    ),
+    Change(
+        "condition",
+        "child.trainer.group:keep_step",
+        "Ranks take their steps together, as a gradient's all-reduce makes them, so their peaks "
+        "fall together.",
+        "test_the_ranks_share_one_shm",
+    ),
+    Change(
+        "condition",
+        "child.trainer.group:stay",
+        "A rank that is done stays, since training goes on. Its exit would fail a collective that "
+        "should hang.",
+        "test_a_skipped_collective_is_a_hang_with_every_stack",
+    ),
+    Change(
+        "condition",
         "child.trainer.budget:Budget",
         "`batches` ends each epoch of a script's loaders, and then the script.",
         "test_validation_is_reached",
@@ -350,6 +371,13 @@ CHANGES = (
         "Runs with no workers, replayed indices and moved generators explain a fault or show a "
         "silent one.",
         "test_extra_runs_are_bounded_and_can_be_turned_off",
+    ),
+    Change(
+        "experiment",
+        "runner.extra_runs:ExtraRuns.run_group",
+        "A group of one says what the ranks should read together. Ranks that are seeded apart, or "
+        "are new interpreters, show what only our seed or our fork made alike.",
+        "test_a_healthy_split_passes",
     ),
     Change(
         "experiment",

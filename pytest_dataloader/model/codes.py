@@ -29,6 +29,8 @@ COMPARED = (
     "aliased-samples",
     "length-mismatch",
     "process-leak",
+    "uneven-ranks",
+    "frozen-shuffle",
 )
 #: Raise nothing, and show in the cell's own run.
 TIMED = ("slow-shutdown",)

@@ -61,6 +61,8 @@ class Finding:
     files: list[str] = field(default_factory=list)
     #: What `sample_id` calls the samples at fault.
     ids: list[str] = field(default_factory=list)
+    #: Under `world_size`: the rank at fault. None where the fault lies between the ranks.
+    rank: int | None = None
     #: It was raised by `sample_id` or `each_sample`, so the plain loop does not meet it.
     _in_hooks: bool = field(default=False, repr=False)
     _error: ErrorInfo | None = field(default=None, repr=False)
@@ -145,6 +147,8 @@ class Result:
     trainer: str = "fork"
     #: Under `confirm`: "agrees", "disagrees", or "unable" where it could not run the cell.
     referee: str | None = None
+    #: The trainers that ran. `batches`, `steps` and `kept` are rank 0's, or the faulty rank's.
+    world_size: int = 1
     _strict: bool = field(default=False, repr=False)
 
     @property

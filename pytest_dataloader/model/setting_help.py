@@ -11,7 +11,8 @@ HELP = {
     "prefetch": ("N[,N]", "prefetch factors (default: the loader's)"),
     "persistent": ("BOOL[,BOOL]", "persistent workers (default: the loader's)"),
     "shm": ("SIZE", "size of /dev/shm, such as 256M (default: no limit)"),
-    "ranks": ("N", "trainers in one container, which share shm and memory (default: 1)"),
+    "ranks": ("N", "run one trainer with an Nth of shm and memory (default: 1)"),
+    "world_size": ("N", "run N trainers in a gloo group, which share shm and memory (default: 1)"),
     "shm_backend": (
         "NAME",
         "how /dev/shm is limited: auto, tmpfs, emulated or estimated (default: auto)",

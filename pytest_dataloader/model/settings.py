@@ -17,6 +17,8 @@ Parser = Callable[[object], T]
 
 START_METHODS = ("main", "fork", "spawn", "forkserver")
 _FORKSERVER_IS_DEFAULT = sys.version_info >= (3, 14) and sys.platform == "linux"
+#: Each rank is a real process with workers of its own, all on this machine.
+_MOST_RANKS = 64
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -137,6 +139,7 @@ class Settings:
     persistent: tuple[bool, ...] | None = _setting(None, _or_none(_list_of(boolean)))
     shm: int | None = _setting(None, _SIZE)
     ranks: int = _setting(1, _whole(1))
+    world_size: int = _setting(1, _whole(1, _MOST_RANKS))
     shm_backend: str = _setting(
         "auto", choice("a backend", ("auto", "tmpfs", "emulated", "estimated"))
     )
@@ -173,7 +176,13 @@ class Settings:
                 parsed[name] = DECLARED[name](value)
             except ValueError as error:
                 raise UsageError(f"{spell(name)}: {value!r:.80} {error}") from None
-        return replace(self, **parsed, start_is_given=self.start_is_given or "start" in parsed)
+        made = replace(self, **parsed, start_is_given=self.start_is_given or "start" in parsed)
+        if made.ranks > 1 and made.world_size > 1:
+            raise UsageError(
+                f"{spell('ranks')} and {spell('world_size')} are both set. The first runs one "
+                "trainer with a share of the limits, and the second runs them all: keep one"
+            )
+        return made
 
     def share(self, limit: int | None) -> int | None:
         """One rank's part of a limit on the container."""

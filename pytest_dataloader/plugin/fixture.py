@@ -171,7 +171,8 @@ class LoaderFixture:
             return result
         debugging = self._item.config.getoption("usepdb", False) and not self._expecting
         can_debug = any(_can_debug(job, found) for found in result.findings)
-        if debugging and can_debug and self.cell.start == "main":
+        # The test process is no rank, so a source that asks for its group would fail otherwise.
+        if debugging and can_debug and self.cell.start == "main" and result.world_size == 1:
             from pytest_dataloader.runner.debug import traceback_here
 
             traceback = traceback_here(job, self._item_runner.settings)

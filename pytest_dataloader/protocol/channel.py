@@ -3,7 +3,7 @@
 The trainer and the workers write, each to its own slot of the board, and the monitor reads.
 
 Both are files in the run's folder. So they reach workers under every start method, survive a
-crash, and never block a writer.
+crash, and never block a writer. Each trainer of a run has a channel of its own in that one folder.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import mmap
 import os
 import pickle
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pytest_dataloader.compat.stack_dumps import parse_dump
@@ -49,6 +49,7 @@ class Slot(ctypes.Structure):
                 "has_index",
                 "index",
                 "position",  # of the current sample in the request, or -1
+                "steps",  # training steps at which the trainer has waited for the other ranks
                 "answered",  # messages from the trainer that it has dealt with
                 "queued",  # results handed to the feeder thread, then pickled, then written
                 "pickled",
@@ -132,10 +133,12 @@ def _is_file(descriptor: int, file: os.stat_result) -> bool:
 
 
 class Channel:
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        self._log = os.open(self.path("events"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        descriptor = os.open(self.path("board"), os.O_RDWR | os.O_CREAT, 0o600)
+    def __init__(self, folder: str, rank: int = 0, others: Iterable[int] = ()) -> None:
+        self.folder, self.rank = folder, rank
+        #: The channels of the other ranks. They have no such list themselves.
+        self.others = [Channel(folder, each) for each in others if each != rank]
+        self._log = os.open(self.own_path("events"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        descriptor = os.open(self.own_path("board"), os.O_RDWR | os.O_CREAT, 0o600)
         try:
             os.ftruncate(descriptor, ctypes.sizeof(_Layout))
             self._map = mmap.mmap(descriptor, ctypes.sizeof(_Layout))
@@ -147,15 +150,25 @@ class Channel:
         self._read_to = 0
 
     def path(self, name: str) -> str:
+        """Of a file that all ranks share."""
         return os.path.join(self.folder, name)
+
+    def own_path(self, name: str) -> str:
+        return self.path(f"{self.rank}-{name}")
+
+    @property
+    def group(self) -> list[Channel]:
+        return [self, *self.others]
 
     def descriptors(self) -> list[int]:
         # The map keeps a copy of the board's descriptor, and does not tell its number.
-        board = os.stat(self.path("board"))
+        board = os.stat(self.own_path("board"))
         copies = [each for each in open_now() if _is_file(each, board)]
-        return [self._log, *copies]
+        return [self._log, *copies, *(fd for other in self.others for fd in other.descriptors())]
 
     def close(self) -> None:
+        for other in self.others:
+            other.close()
         del self._board
         self._map.close()
         os.close(self._log)
@@ -178,15 +191,17 @@ class Channel:
         }
 
     def pids(self) -> list[int]:
-        return [slot.pid for slot in self.active().values()]
+        """Of the active processes of every rank."""
+        return [slot.pid for channel in self.group for slot in channel.active().values()]
 
     def all_pids(self) -> list[int]:
-        return [self.slot(n).pid for n in range(self._board.used) if self.slot(n).pid]
+        slots = (each.slot(n) for each in self.group for n in range(each._board.used))
+        return [slot.pid for slot in slots if slot.pid]
 
     def dumped_stack(self, number: int) -> tuple[Frame, ...]:
         """What a process wrote when it crashed, or when it was asked."""
         try:
-            with open(self.path(f"stack-{number}"), errors="replace") as file:
+            with open(self.own_path(f"stack-{number}"), errors="replace") as file:
                 return parse_dump(file.read())
         except OSError:
             return ()

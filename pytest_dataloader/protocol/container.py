@@ -27,8 +27,8 @@ class Container:
     correction: int = 0
 
     @classmethod
-    def around_this_process(cls) -> Container:
-        correction = runtime_heap() - read(os.getpid()).heap_share
+    def around_this_process(cls, trainers: int) -> Container:
+        correction = trainers * runtime_heap() - read(os.getpid()).heap_share
         return cls((os.getpid(),), correction)
 
     def with_relative(self, pid: int) -> Container:
@@ -38,6 +38,8 @@ class Container:
     def total(self, channel: Channel, inherited: int, shared: int, pinned: int) -> MemoryTotal:
         # A fork or an exit during the count shifts every share, and pages then count twice.
         outside = self._outside()
+        # Each rank would build its own copy of what the test built, and pin its own batches.
+        inherited, pinned = inherited * len(channel.group), pinned * len(channel.group)
         for _ in range(_COUNTS):
             parts = self._parts(channel, outside + self.correction + inherited)
             before, outside = outside, self._outside()
@@ -49,9 +51,10 @@ class Container:
         return sum(read(pid).heap_share for pid in self.relatives)
 
     def _parts(self, channel: Channel, base: int) -> dict[int, int]:
-        # Workers of several loaders have the same ids, and are added up.
+        # Workers of several loaders or ranks have the same ids, and are added up.
         parts = collections.Counter({-1: base})
-        for number, slot in channel.active().items():
+        slots = (item for each in channel.group for item in each.active().items())
+        for number, slot in slots:
             reading = read(slot.pid)
             if number == TRAINER:
                 parts[-1] += reading.heap_share

@@ -16,6 +16,14 @@ class Plan:
     #: How /dev/shm is limited and measured. None leaves it alone.
     backend: str | None = None
     program: Program = field(default_factory=Train)
+    #: The one rank that an extra run is about. The others run only to answer its collectives.
+    focus: int | None = None
+    #: A reference for several ranks is one trainer that still has a process group.
+    is_group_of_one: bool = False
+
+    @property
+    def in_group(self) -> bool:
+        return self.settings.world_size > 1 or self.is_group_of_one
 
     @property
     def record(self) -> Record | None:

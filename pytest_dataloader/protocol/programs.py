@@ -66,6 +66,10 @@ class Experiment:
     watch_overwrites: bool = False
     #: Traces the code that reads samples, for the errors that it catches and hides.
     trace_errors: bool = False
+    #: Gives each rank a seed of its own, as when a script sets none.
+    seeds_apart: bool = False
+    #: Calls the dataset's `set_epoch` before each epoch.
+    sets_epoch: bool = False
 
 
 @dataclass(frozen=True)

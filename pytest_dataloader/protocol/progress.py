@@ -42,6 +42,23 @@ class Feed:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """How a loader picks its samples, for the checks across ranks."""
+
+    #: The path and class of the sampler that is meant to shuffle.
+    shuffler: tuple[str, str] | None = None
+    #: The path of the first sampler, or of the stream, that has `set_epoch`.
+    takes_epoch: str | None = None
+    #: It is one of torch's own samplers that give every index once.
+    reads_all: bool = False
+    drop_last: bool = False
+    #: The source gave only the dataset.
+    is_ours: bool = False
+    #: It comes from a data module, to whose loaders Lightning adds a sampler.
+    of_data_module: bool = False
+
+
+@dataclass(frozen=True)
 class LoaderInfo:
     number: int = 0
     name: str = "DataLoader"
@@ -76,6 +93,7 @@ class LoaderInfo:
     feed: Feed | None = None
     #: The user's code behind the dataset has an `except` block that could hide an error.
     may_hide_errors: bool = False
+    sampling: Sampling = Sampling()
 
     @property
     def prefetched(self) -> int:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_dataloader.model.places import Place
-from pytest_dataloader.protocol.channel import TRAINER
+from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.plan import Plan
 
@@ -27,6 +27,7 @@ class ProcessSetup:
     is_forked: bool = False
     #: The trainer may lack an OpenMP pool that it would have in training.
     lost_openmp: bool = False
+    rank: int = 0
     #: Its place on the channel's board.
     slot: int = TRAINER
     place: Place = field(default_factory=Place)
@@ -34,6 +35,9 @@ class ProcessSetup:
     start: str | None = None
     #: The trainer's `SampleHooks`, if the user gave `sample_id` or `each_sample`.
     hooks: Any = None
+
+    def open_channel(self) -> Channel:
+        return Channel(self.folder, self.rank, range(self.plan.settings.world_size))
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,8 @@ class TrainerSetup:
     container: Container = field(default_factory=Container)
     #: The descriptor through which it asks the warm template for workers.
     template_socket: int | None = None
+    #: With several ranks: a port that was free, for code that reads torchrun's variables.
+    port: int = 0
+
+    def for_rank(self, rank: int) -> TrainerSetup:
+        return replace(self, process=replace(self.process, rank=rank))

@@ -47,6 +47,8 @@ class Group:
             words.append(f"memory limit {size_per_rank(run['memory']['limit'], run)}")
         if run.get("ranks", 1) > 1:
             words.append(f"{run['ranks']} ranks")
+        if run.get("world_size", 1) > 1:
+            words.append(f"world size {run['world_size']}")
         words.append(run["shm"]["backend"])
         if any(each["spawn"] == "warm" for each in self.runs):
             words.append("warm spawn")

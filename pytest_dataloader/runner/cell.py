@@ -34,6 +34,8 @@ from pytest_dataloader.system import shm
 
 #: Samples that each worker fingerprints in an epoch. They bound the extra runs.
 _RECORD = Record(indexed=64, streamed=1024)
+#: The ranks' shares are compared over a whole epoch, where it is no longer than this.
+_GROUP_RECORD = Record(indexed=1024, streamed=1024)
 _COMPARED_LOADERS = 4
 
 
@@ -67,6 +69,8 @@ def examine(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Examine
     __tracebackhide__ = True
     began = time.monotonic()
     sources.check_job(job)
+    if isinstance(job.source, Script) and settings.world_size > 1:
+        raise UsageError("world_size is for a source: a script makes its own process group")
     if why := why_unavailable(cell):
         raise UsageError(why)
     plan = Plan(cell, settings, backend_for(settings), Train(_record_for(cell, settings)))
@@ -99,9 +103,11 @@ def examine(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Examine
 def _record_for(cell: Cell, settings: Settings) -> Record | None:
     """Workers' samples are noted for comparison with those that come with no workers."""
     all_ignored = set(settings.ignore).issuperset(COMPARED)
-    if cell.start == "main" or all_ignored or not torch_internals.can_watch_fetches():
+    if all_ignored or not torch_internals.can_watch_fetches():
         return None
-    return _RECORD
+    if settings.world_size > 1:
+        return _GROUP_RECORD
+    return None if cell.start == "main" else _RECORD
 
 
 def _explained(found: Finding, job: Job, trace: Trace, caller: Caller) -> Finding:

@@ -14,13 +14,15 @@ from pytest_dataloader.checks.evidence import Inconclusive
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.cell import MAIN, Cell
 from pytest_dataloader.model.result import Finding
+from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.faults import Hidden
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.runner.attempt import limited_as, short_stall
+from pytest_dataloader.runner.attempt import FRESH_START, limited_as, run_fresh, short_stall
 from pytest_dataloader.runner.caller import Caller
+from pytest_dataloader.runner.launchers.fresh import CannotStart
 from pytest_dataloader.runner.launchers.kinds import LAUNCHERS
 from pytest_dataloader.runner.supervisor import supervise
 
@@ -44,6 +46,7 @@ class ExtraRuns:
         self._real, self._caller = real, caller.quietly()
         self.known = caller.known if len(real.loaders) == 1 else {}
         self.has_before_epoch = job.before_epoch is not None
+        self.is_built = sources.is_built(job.source)
         self._settings = replace(
             real.plan.settings,
             shm=None,
@@ -54,6 +57,7 @@ class ExtraRuns:
         )
 
     def _supervise(self, plan: Plan) -> Trace:
+        plan = replace(plan, focus=self._real.rank)
         return supervise(self._job, plan, LAUNCHERS[self._real.trainer], self._caller)
 
     def run(
@@ -66,19 +70,45 @@ class ExtraRuns:
         workers: int | None = None,
         batches: int | None = None,
     ) -> Trace:
+        replay = Replay(tuple(passes), record, experiment)
+        return _successful(self._supervise(self._plan(replay, start, workers, batches)))
+
+    def run_group(
+        self,
+        replay: Replay,
+        *,
+        start: str = "main",
+        batches: int | None = None,
+        alone: bool = False,
+        fresh: bool = False,
+    ) -> Trace:
+        plan = self._plan(replay, start, None, batches)
+        if alone:
+            plan = replace(
+                plan, settings=replace(plan.settings, world_size=1), is_group_of_one=True
+            )
+        if not fresh:
+            launcher = LAUNCHERS[self._real.trainer]
+            return _successful(supervise(self._job, plan, launcher, self._caller))
+        if not self._caller.has_time(FRESH_START):
+            raise Inconclusive("the test's timeout was near")
+        try:
+            return _successful(run_fresh(self._job, plan, self._caller))
+        except CannotStart as obstacle:
+            raise Inconclusive(f"the source cannot go to a new interpreter: {obstacle}") from None
+
+    def _plan(self, replay: Replay, start: str, workers: int | None, batches: int | None) -> Plan:
         if not self._caller.has_time():
             raise Inconclusive("the test's timeout was near")
         # The method is asked for on purpose, so it overrules the code's own choice.
         settings = replace(self._settings, batches=batches, start_is_given=True)
-        plan = Plan(MAIN, settings, program=Replay(tuple(passes), record, experiment))
+        plan = Plan(MAIN, settings, program=replay)
         if start != "main":
             info = self._real.loader
             cell = Cell(start, start, workers or info.workers, info.prefetch, info.persistent)
             # With the real run's backend, a small /dev/shm on the host stops neither run.
             plan = replace(plan, cell=cell, backend=self._real.plan.backend)
-        trace = self._supervise(plan)
-        _require_success(trace)
-        return trace
+        return plan
 
     def run_cell(self, program: Replay, *, seed: int, batches: int, alone: bool = False) -> Trace:
         if not self._caller.has_time():
@@ -148,11 +178,11 @@ class ExtraRuns:
         return replace(trace, stuck=narrowed)
 
 
-def _require_success(trace: Trace) -> None:
+def _successful(trace: Trace) -> Trace:
     if trace.finished and not trace.loaders:
         raise Inconclusive("a reference run did not reach the loader")
     if trace.finished and not (trace.failures or trace.cuda):
-        return
+        return trace
     why = trace.refusal or "a callback failed"
     if found := judge.cause(trace):
         why = found.text.partition("\n")[0]

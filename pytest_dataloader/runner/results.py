@@ -39,6 +39,7 @@ def result_of(trace: Trace, findings: list[Finding], caveats: list[str], seconds
         trainer=trace.trainer,
         steps=[pickle.loads(data) for data in trace.steps],
         kept=[pickle.loads(data) for data in trace.kept],
+        world_size=settings.world_size,
         _strict=settings.strict,
     )
 
@@ -54,7 +55,7 @@ def _memory(trace: Trace) -> Memory:
         ProcessMemory(text.worker_of(worker), use.uss, use.pss, use.gained)
         for worker, use in sorted(trace.memory.items())
     ]
-    peak = trace.memory_peak.total if trace.memory_peak else None
+    peak = max((each.memory_peak.total for each in trace.group if each.memory_peak), default=None)
     return Memory(trace.plan.memory_limit, peak, processes)
 
 
@@ -73,7 +74,8 @@ def loader_runs(trace: Trace) -> list[LoaderRun]:
 
 def caveats_of(trace: Trace) -> list[str]:
     """What the run's processes said, and what follows from how the run went."""
-    return [*trace.caveats, *torch_internals.missing(), *_weaknesses(trace)]
+    said = [caveat for rank in trace.group for caveat in rank.caveats]
+    return [*said, *torch_internals.missing(), *_weaknesses(trace)]
 
 
 def _weaknesses(trace: Trace) -> Iterator[str]:

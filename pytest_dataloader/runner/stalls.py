@@ -11,7 +11,7 @@ import time
 import psutil
 
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.protocol.channel import TRAINER, Slot
+from pytest_dataloader.protocol.channel import Slot
 from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Phase
 
@@ -33,9 +33,9 @@ class StallClock:
         self._cpu_seconds = 0.0
         self._moved_at = self._busy_at = time.monotonic()
 
-    def idle_seconds(self, slots: dict[int, Slot], now: float) -> float:
+    def idle_seconds(self, slots: list[Slot], now: float) -> float:
         """Notes any progress, and returns the time since the last."""
-        ticks = [(number, slot.pid, slot.ticks) for number, slot in slots.items()]
+        ticks = [(slot.pid, slot.ticks) for slot in slots]
         if ticks != self._ticks:
             if _are_warmed(slots) and self._trace.delivered:
                 self._trace.longest_wait = max(self._trace.longest_wait, now - self._moved_at)
@@ -43,23 +43,23 @@ class StallClock:
             self._moved_at = self._busy_at = now
         return now - self._moved_at
 
-    def note_processor_use(self, slots: dict[int, Slot], now: float) -> None:
-        if isinstance(self._trace.plan.program, Referee) and TRAINER in slots:
+    def note_processor_use(self, slots: list[Slot], now: float) -> None:
+        if isinstance(self._trace.plan.program, Referee):
             # The referee's workers have no slots.
-            pids = [slots[TRAINER].pid, *_descendants(slots[TRAINER].pid)]
+            pids = [pid for slot in slots for pid in (slot.pid, *_descendants(slot.pid))]
         else:
             # A trainer that waits for a batch uses the processor only to poll.
-            pids = [slot.pid for slot in slots.values() if slot.phase != Phase.LOOP]
+            pids = [slot.pid for slot in slots if slot.phase != Phase.LOOP]
         seconds = sum(map(_cpu_seconds, pids))
         if seconds > self._cpu_seconds + _BUSY_SECONDS:
             self._busy_at = now
         self._cpu_seconds = seconds
 
-    def has_stalled(self, slots: dict[int, Slot], now: float) -> bool:
+    def has_stalled(self, slots: list[Slot], now: float) -> bool:
         stall = self._trace.plan.settings.stall
         allowance = max(_STARTUP_STALLS * stall, _STARTUP_SECONDS)
         idle, quiet = now - self._moved_at, now - self._busy_at
-        if any(slot.phase in _STARTING for slot in slots.values()):
+        if any(slot.phase in _STARTING for slot in slots):
             stalled = quiet > allowance or idle > _BUSY_ALLOWANCES * allowance
         elif not _are_warmed(slots):
             stalled = quiet > stall or idle > allowance
@@ -72,8 +72,8 @@ class StallClock:
         return stalled
 
 
-def _are_warmed(slots: dict[int, Slot]) -> bool:
-    return all(slot.warmed or slot.phase == Phase.IDLE for slot in slots.values())
+def _are_warmed(slots: list[Slot]) -> bool:
+    return all(slot.warmed or slot.phase == Phase.IDLE for slot in slots)
 
 
 def _cpu_seconds(pid: int) -> float:

@@ -1,8 +1,8 @@
 """Follows one run from its start to its end, and returns its trace. Runs in the controller.
 
-    controller: supervise() -> launcher --fork--> reaper -> trainer -> workers
-                    ^                                         |          |
-                    '------------ channel: events, status ----'----------'
+    controller: supervise() -> launcher --fork--> reaper -> trainers -> workers
+                    ^                                         |           |
+                    '------------ channel: events, status ----'-----------'
 
 Every run of the user's code goes through `supervise`. However the run ends, and whatever is raised
 here, its processes and its folder are gone when that returns.
@@ -33,22 +33,24 @@ def supervise(job: Job, plan: Plan, launcher: Launcher, caller: Caller) -> Trace
     process_state.refuse_while_importing_main()
     torch_internals.import_ahead()
     began = time.monotonic()
-    trace = Trace(plan, trainer=launcher.kind)
+    ranks = range(plan.settings.world_size)
+    traces = [Trace(plan, trainer=launcher.kind, rank=rank) for rank in ranks]
     launcher.get_ready(plan)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(temporary_folder())
-        channel = stack.enter_context(contextlib.closing(Channel(folder)))
+        channel = stack.enter_context(contextlib.closing(Channel(folder, others=ranks)))
         streams = ("stdout", "stderr") if caller.relay_output else ()
         relays = [stack.enter_context(contextlib.closing(Relay(folder, name))) for name in streams]
         launched = stack.enter_context(launcher.launch(job, plan, channel, caller.deadline))
-        monitor = Monitor(channel, trace, launched.container, caller.deadline)
+        monitor = Monitor(channel, traces, launched.container, caller.deadline)
         while not monitor.is_over():
-            _pause(launched, monitor, trace)
+            _pause(launched, monitor, traces[0])
             for relay in relays:
                 relay.pass_on()
             if caller.progress:
-                caller.progress(f"batch {trace.delivered}" if trace.delivered else "starting")
-        monitor.conclude()
+                delivered = traces[0].delivered
+                caller.progress(f"batch {delivered}" if delivered else "starting")
+        trace = monitor.conclude()
         for relay in relays:
             relay.pass_on()
     trace.seconds = time.monotonic() - began

@@ -96,9 +96,8 @@ def scan(
 
 def _without_limits(settings: Settings) -> Settings:
     """A scan judges the samples, and not the container."""
-    return replace(
-        settings, shm=None, memory=None, worker_memory=None, open_files=None, spawn="cold"
-    )
+    alone = replace(settings, world_size=1, spawn="cold")
+    return replace(alone, shm=None, memory=None, worker_memory=None, open_files=None)
 
 
 def _require_success(trace: Trace) -> None:

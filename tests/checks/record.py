@@ -22,10 +22,13 @@ from recorded_cases import RUNS
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.cell import cells_of
 from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import examine
 from pytest_dataloader.runner.extra_runs import ExtraRuns
+
+_METHODS = ("run", "run_cell", "run_group")
 
 
 @contextlib.contextmanager
@@ -39,7 +42,7 @@ def noting_extra_runs():
 
         return run
 
-    methods = {name: noting(getattr(ExtraRuns, name)) for name in ("run", "run_cell")}
+    methods = {name: noting(getattr(ExtraRuns, name)) for name in _METHODS}
     with mock.patch.multiple(ExtraRuns, **methods):
         yield noted
 
@@ -54,13 +57,16 @@ def record(run):
             stack.enter_context(mock.patch.object(torch_internals, "_KIND", None))
         examined = examine(job, cell, settings, Caller(relay_output=False))
     # No check reads the plot of /dev/shm, or what an extra run measured, and they take room.
-    for trace in filter(None, [examined.trace, examined.trace.with_room]):
+    for trace in filter(None, [*examined.trace.group, examined.trace.with_room]):
         trace.timeline.clear()
-    for trace in extra_runs:
-        for measured in (trace.timeline, trace.batches, trace.memory):
-            measured.clear()
+    for trace in [rank for run in extra_runs for rank in run.group]:
+        trace.timeline.clear()
+        trace.memory.clear()
         trace.largest_batch = None
-    recording = recordings.Recording(examined.trace, extra_runs, run.before_epoch is not None)
+        if not trace.plan.in_group:
+            trace.batches.clear()
+    has_before_epoch, is_built = run.before_epoch is not None, sources.is_built(job.source)
+    recording = recordings.Recording(examined.trace, extra_runs, has_before_epoch, is_built)
     return recording, examined.result
 
 

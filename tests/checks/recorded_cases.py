@@ -19,6 +19,7 @@ from typing import NamedTuple
 import loaders
 import numpy as np
 import psutil
+import ranked
 import resumable
 import torch
 from loaders import MIB, Blocks, Noisy, Numbers, Stream, reseed, share
@@ -315,6 +316,7 @@ ONE_BY_ONE = {"batch_size": None}
 FOURS, EIGHTS = {"batch_size": 4}, {"batch_size": 8}
 
 RESUMING = {**MAIN, "resume": 2}
+RANKS = {**MAIN, "world_size": 2}
 RUNS = {
     "healthy": run(Numbers, **FOURS),
     "shm_too_small": run(lambda: Blocks(length=12), {"shm": "5M"}),
@@ -406,6 +408,17 @@ RUNS = {
     "resumes_with_noise": run(
         lambda: resumable.Skipping(resumable.Table(resumable.only_noise, 12)), RESUMING
     ),
+    "ranks_split": run(
+        lambda: ranked.split, {**RANKS, **TWO_EPOCHS}, before_epoch=ranked.set_epoch
+    ),
+    "ranks_frozen": run(lambda: ranked.split, {**RANKS, **TWO_EPOCHS}),
+    "ranks_unsplit": run(lambda: ranked.unsplit, RANKS),
+    "ranks_padded": run(lambda: ranked.padded, RANKS),
+    "ranks_uneven": run(lambda: ranked.one_row_over, RANKS),
+    "ranks_split_twice": run(lambda: ranked.split_twice, RANKS),
+    "ranks_trimmed": run(lambda: ranked.trimmed, RANKS),
+    "ranks_seeded_alike": run(lambda: ranked.seeded_alike, RANKS),
+    "ranks_left_unseeded": run(lambda: ranked.augmented, RANKS),
     "stream_inherited_global": run(lambda: rescaled(ScaledStream), **EIGHTS),
 }
 
@@ -465,6 +478,11 @@ CASES = [
     Case("thread_each_epoch", "process-leak", "1 more thread", "three_threads"),
     Case("never_leaves", "slow-shutdown", "loses 10 s", "leaves_late"),
     Case("resumes_early", "resume-mismatch", "repeats 4 samples", "resumes_with_noise"),
+    Case("ranks_frozen", "frozen-shuffle", "loader.sampler.set_epoch(epoch)", "ranks_split"),
+    Case("ranks_unsplit", "duplicate-samples", "the ranks repeat 32 samples", "ranks_padded"),
+    Case("ranks_uneven", "uneven-ranks", "rank 1: 4 batches", "ranks_padded"),
+    Case("ranks_split_twice", "missing-samples", "no rank reads 32 samples", "ranks_trimmed"),
+    Case("ranks_seeded_alike", "duplicate-randomness", "the ranks draw", "ranks_left_unseeded"),
     Case("stale", "stale-worker-state", "dataset.epoch: 0 -> 1", "stale_but_unread"),
     Case("copied_generator", "duplicate-randomness", "from dataset.rng", "reseeded"),
     Case("seeded_by_id", "frozen-randomness", "draws of dataset.rng", "reseeded"),

@@ -43,6 +43,7 @@ class Recording:
     #: The runs that the comparing checks asked for. Each one's plan says what was asked.
     extra_runs: list[Trace] = field(default_factory=list)
     has_before_epoch: bool = False
+    is_built: bool = True
 
 
 class NotRecorded(Exception):
@@ -54,6 +55,7 @@ class PlayedBack:
 
     def __init__(self, recording):
         self.has_before_epoch = recording.has_before_epoch
+        self.is_built = recording.is_built
         self.known = {}
         self.unused = list(recording.extra_runs)
         self._usual_workers = recording.trace.loader.workers
@@ -66,6 +68,14 @@ class PlayedBack:
             if asked == (plan.program, plan.cell.start, plan.cell.workers, plan.settings.batches):
                 return self.unused.pop(position)
         raise NotRecorded(f"record this case again with tests/checks/record.py: {asked}")
+
+    def run_group(self, replay, *, start="main", batches=None, alone=False, fresh=False):
+        for position, run in enumerate(self.unused):
+            plan = run.plan
+            recorded = (plan.program, plan.cell.start, plan.settings.batches, plan.is_group_of_one)
+            if recorded == (replay, start, batches, alone) and fresh == (run.trainer == "fresh"):
+                return self.unused.pop(position)
+        raise NotRecorded(f"record this case again with tests/checks/record.py: {replay}")
 
     def run_cell(self, program, *, seed, batches, alone=False):
         for position, run in enumerate(self.unused):

@@ -17,6 +17,9 @@ from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.programs import Experiment, Pass
 
+#: Of each worker's epoch. More are recorded only for the checks across ranks.
+_MOST_COMPARED = 64
+
 
 def _has_indexed_workers(real: Trace) -> bool:
     return bool(real.plan.record and real.loader.workers) and not real.loader.stream
@@ -33,6 +36,7 @@ def _has_indexed_workers(real: Trace) -> bool:
 def compare_indexed(
     real: Trace, extra_runs: evidence.ExtraRuns, caveats: list[str]
 ) -> Iterator[Finding | None]:
+    real = evidence.cut_to(real, _MOST_COMPARED)
     epochs = evidence.epochs_of(real)
     if not epochs:
         if real.delivered:

@@ -19,7 +19,7 @@ _MOST_SAMPLES = 131_072
 
 
 def ranks_of(trace: Trace) -> list[Trace]:
-    return [trace]
+    return trace.group
 
 
 def ended_well(trace: Trace) -> bool:

@@ -38,7 +38,7 @@ def shm_exhausted(trace: Trace) -> Finding | None:
     found = text.finding(
         "shm-exhausted",
         trace,
-        f"/dev/shm {_size_given(plan)}, and this loader needs {_size_needed(plan, demand)}",
+        f"/dev/shm {_size_given(plan)}, and {_who_needs(plan)} {_size_needed(plan, demand)}",
         _figures(message, demand),
         cause.explanation,
         "Fix, any one of:",
@@ -87,6 +87,11 @@ def _size_given(plan: Plan) -> str:
     return has
 
 
+def _who_needs(plan: Plan) -> str:
+    ranks = plan.settings.world_size
+    return f"the loaders of {ranks} ranks need" if ranks > 1 else "this loader needs"
+
+
 def _size_needed(plan: Plan, demand: Demand) -> str:
     limit = plan.shm_limit or 0
     if demand.largest and limit and demand.peak > limit:
@@ -105,6 +110,8 @@ def _figures(message: str, demand: Demand) -> str:
             f"in flight        {demand.in_flight} batches: workers x prefetch, and "
             f"{demand.held} that the loop holds",
         ]
+    if demand.others:
+        rows.append(f"ranks            {1 + len(demand.others)}, each with batches of its own")
     if demand.elsewhere and demand.beside > MIB:
         rows.append(f"other loaders    {show_size(demand.beside)} at the same time")
     if field := demand.largest_field:
@@ -114,7 +121,7 @@ def _figures(message: str, demand: Demand) -> str:
 
 def _notes(plan: Plan) -> list[str]:
     notes = []
-    if plan.settings.ranks > 1:
+    if max(plan.settings.ranks, plan.settings.world_size) > 1:
         notes.append(NCCL_NOTE)
     if plan.memory_limit:
         notes.append(

@@ -32,7 +32,9 @@ def compare_stream(
 ) -> Iterator[Finding | None]:
     runs = Runs(real, extra_runs)
     yield stale.check(real, runs.reference, extra_runs)
-    yield ids.repeats_and_gaps(runs) if real.ids else shares.repeats_and_gaps(runs)
+    # A rank's share may rightly change with its workers, so in a group all shares are counted.
+    if not real.others:
+        yield ids.repeats_and_gaps(runs) if real.ids else shares.repeats_and_gaps(runs)
     yield draws.between_workers(runs)
     yield shares.identical_workers(runs)
     yield draws.between_epochs(runs)

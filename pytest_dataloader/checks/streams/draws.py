@@ -27,9 +27,9 @@ def between_workers(runs: Runs) -> Finding | None:
     generators = [
         path
         for path, copies in evidence.histories(runs.real, 0).items()
-        if any(_draw_alike(*pair) for pair in itertools.combinations(copies.values(), 2))
+        if any(draw_alike(*pair) for pair in itertools.combinations(copies.values(), 2))
     ]
-    if not generators or not (field := _drawn_field(runs, generators)):
+    if not generators or not (field := drawn_field(runs, generators)):
         return None
     if 1 < len(generators) <= _MOST_TOLD_APART:
         generators = _without_shuffles(runs, generators, field) or generators
@@ -37,7 +37,7 @@ def between_workers(runs: Runs) -> Finding | None:
     return randomness.duplicated(runs.real, generators, field, proof)
 
 
-def _draw_alike(one: History, other: History) -> bool:
+def draw_alike(one: History, other: History) -> bool:
     """Whether two copies agree after the first fetch and after the second, and drew in between."""
     if 2 not in one or one.get(1) == one[2]:
         return False
@@ -70,7 +70,7 @@ def _is_reordered(one: list[Fingerprints], other: list[Fingerprints]) -> bool:
     return False
 
 
-def _drawn_field(runs: Runs, generators: list[str]) -> str | None:
+def drawn_field(runs: Runs, generators: list[str]) -> str | None:
     """A field whose content, and not just whose order, these generators decide."""
     events = runs.again(replace(runs.same, disturb=tuple(generators)))
     first = evidence.with_batches(runs.first)

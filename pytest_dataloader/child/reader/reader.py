@@ -39,7 +39,7 @@ def main(_importable: None, task: Task, number: int, to_trainer: Connection) -> 
     """Sends stretches, or one text that says why it cannot read."""
     channel = Channel(task.folder)
     slot = channel.slot(number)
-    stack = os.open(channel.path(f"stack-{number}"), os.O_CREAT | os.O_WRONLY | os.O_TRUNC)
+    stack = os.open(channel.own_path(f"stack-{number}"), os.O_CREAT | os.O_WRONLY | os.O_TRUNC)
     faulthandler.enable(stack)
     faulthandler.register(DUMP_STACK, stack)
     try:

@@ -30,10 +30,11 @@ def ask_to_end(group: int, seconds: float) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def end_descendants(group: int) -> None:
-    """A reaper inherits every orphan, even one that left the process group."""
-    with contextlib.suppress(OSError):
-        os.killpg(group, signal.SIGKILL)
+def end_descendants(*groups: int) -> None:
+    """A reaper inherits every orphan, even one that left its process group."""
+    for group in groups:
+        with contextlib.suppress(OSError):
+            os.killpg(group, signal.SIGKILL)
     began = time.monotonic()
     while _has_children() and (waited := time.monotonic() - began) < _PATIENCE:
         if waited > _GROUP_SECONDS:

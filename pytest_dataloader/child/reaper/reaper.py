@@ -32,10 +32,11 @@ from pytest_dataloader.system.streams import redirect_output
 
 
 def run(
-    channel: Channel, plan: Plan, to_controller: socket.socket, trainer: Callable[[], object]
+    channel: Channel, plan: Plan, to_controller: socket.socket, trainer: Callable[[int], object]
 ) -> NoReturn:
     """Input or a hang-up on `to_controller` means that the run is over."""
-    group = None
+    # The channel of each trainer, by its pid, which is that of its process group too.
+    trainers: dict[int, Channel] = {}
     try:
         # A collection here would run the finalizers of the test's garbage a second time.
         gc.disable()
@@ -48,20 +49,22 @@ def run(
         if plan.backend == "tmpfs":
             tmpfs.mount_private(plan.shm_limit)
         tests_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if (group := os.fork()) == 0:
-            if callable(tests_handler):
-                signal.signal(signal.SIGCHLD, tests_handler)
-            to_controller.close()
-            _start_trainer(channel, trainer)
-        _wait(channel, plan, to_controller, group, parent)
+        for own in channel.group:
+            if (pid := os.fork()) == 0:
+                if callable(tests_handler):
+                    signal.signal(signal.SIGCHLD, tests_handler)
+                to_controller.close()
+                _start_trainer(own, trainer)
+            trainers[pid] = own
+        _wait(dict(trainers), plan, to_controller, parent)
     except BaseException as error:
         channel.emit(Note("refusal", f"the run could not be set up: {error}"))
     finally:
         try:
-            if group:
+            if trainers:
                 # The referee's workers have no slots, so they are looked for.
                 unlisted = processes.descendants() if isinstance(plan.program, Referee) else []
-                endings.end_descendants(group)
+                endings.end_descendants(*trainers)
                 endings.remove_torch_segments([*channel.all_pids(), *(p.pid for p in unlisted)])
                 resource_tracker.play_back(channel.folder, before)
         finally:
@@ -69,7 +72,7 @@ def run(
             endings.hang_up(to_controller)
 
 
-def _start_trainer(channel: Channel, trainer: Callable[[], object]) -> NoReturn:
+def _start_trainer(channel: Channel, trainer: Callable[[int], object]) -> NoReturn:
     try:
         gc.freeze()
         gc.enable()
@@ -77,7 +80,7 @@ def _start_trainer(channel: Channel, trainer: Callable[[], object]) -> NoReturn:
         processes.die_with_parent()
         channel.claim(TRAINER).pid = os.getpid()
         channel.slot(TRAINER).worker = -1
-        trainer()
+        trainer(channel.rank)
     except BaseException as error:
         traceback.print_exc()
         channel.emit(Note("refusal", f"the trainer could not start: {error!r}"))
@@ -86,7 +89,7 @@ def _start_trainer(channel: Channel, trainer: Callable[[], object]) -> NoReturn:
 
 
 def _wait(
-    channel: Channel, plan: Plan, to_controller: socket.socket, trainer: int, parent: int
+    running: dict[int, Channel], plan: Plan, to_controller: socket.socket, parent: int
 ) -> None:
     woken, waker = socket.socketpair()
     waker.setblocking(False)
@@ -95,15 +98,15 @@ def _wait(
     poller = select.poll()
     poller.register(to_controller, select.POLLIN)
     poller.register(woken, select.POLLIN)
-    running = True
     # Another fork of the test process may hold the socket open, so watch the parent too.
     while os.getppid() == parent:
-        if running and (ended := os.waitpid(trainer, os.WNOHANG))[0]:
-            running = False
-            used = tmpfs.Meter().used() if plan.backend == "tmpfs" else None
-            channel.emit(Exited(TRAINER, trainer, os.waitstatus_to_exitcode(ended[1]), used))
-            with contextlib.suppress(OSError):
-                to_controller.send(b"x")
+        for pid in list(running):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                used = tmpfs.Meter().used() if plan.backend == "tmpfs" else None
+                running.pop(pid).emit(Exited(TRAINER, pid, os.waitstatus_to_exitcode(status), used))
+                with contextlib.suppress(OSError):
+                    to_controller.send(b"x")
         ready = dict(poller.poll(500))
         if to_controller.fileno() in ready:
             return

@@ -16,8 +16,9 @@ from pytest_dataloader.protocol.faults import Provenance
 from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.samples import SampleIds
 
-#: The ids that one process sends in one pass. The controller holds them all.
-_MOST_STREAMED_IDS, _MOST_INDEXED_IDS = 500_000, 4096
+#: The ids that one process sends in one pass. The controller holds them all. Those of a stream,
+#: and of a rank, are counted for repeats and gaps. Any others only name an index in a finding.
+_MOST_COUNTED_IDS, _MOST_NAMING_IDS = 500_000, 4096
 
 
 class BatchSamples:
@@ -110,7 +111,8 @@ class BatchSamples:
 
     def end_batch(self, batch: Batch, is_stream: bool) -> None:
         trail.stop()
-        most = _MOST_STREAMED_IDS if is_stream else _MOST_INDEXED_IDS
+        are_counted = is_stream or self._reporter.plan.in_group
+        most = _MOST_COUNTED_IDS if are_counted else _MOST_NAMING_IDS
         wanted = self._hooks and self._hooks.has_ids and not batch.place.epoch
         if wanted and self._ids_sent < most:
             self._ids_sent += len(self._ids)

@@ -47,7 +47,7 @@ class Reporter:
         self.roots: dict[str, Any] = {}
         #: The record of the batch that was made last and is not yet queued.
         self.made: Batch | None = None
-        self._stack = os.open(channel.path(f"stack-{setup.slot}"), os.O_CREAT | os.O_WRONLY)
+        self._stack = os.open(channel.own_path(f"stack-{setup.slot}"), os.O_CREAT | os.O_WRONLY)
         os.ftruncate(self._stack, 0)
         self._baseline: int | None = None
         self._held_before: tuple[Holding, ...] = ()
@@ -141,7 +141,7 @@ def attach(setup: ProcessSetup) -> bool:
     """Makes this process's reporter. True if the process is new, and has no hooks from a parent."""
     global _current
     inherited = _current
-    _current = Reporter(setup, inherited.channel if inherited else Channel(setup.folder))
+    _current = Reporter(setup, inherited.channel if inherited else setup.open_channel())
     cuda.watch(setup.plan.settings.cuda, setup.has_gpu, _note_simulation)
     if inherited:
         inherited.close()

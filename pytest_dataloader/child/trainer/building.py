@@ -14,7 +14,7 @@ from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.compat import loader_hooks, loader_options
-from pytest_dataloader.objects import builders, feeds, sources, unpacking
+from pytest_dataloader.objects import builders, feeds, samplers, sources, unpacking
 from pytest_dataloader.objects.holdings import holdings
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
@@ -109,6 +109,8 @@ class Builder:
         info = replace(cell_loader.info, label=loader.label, stage=loader.stage, feed=feed)
         if self._plan.settings.resume:
             info = replace(info, stateless=sources.stateless_class(loader.outer))
+        if self._plan.settings.world_size > 1:
+            info = replace(info, sampling=samplers.sampling_of(loader))
         if self._plan.memory_limit and self._built_in_test:
             inherited = sum(each.bytes for each in holdings(cell_loader.roots))
             info = replace(info, inherited_bytes=inherited)

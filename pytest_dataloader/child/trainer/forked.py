@@ -33,7 +33,8 @@ class Inheritance:
     openmp_is_released: bool
 
 
-def main(job: Job, setup: TrainerSetup, inheritance: Inheritance) -> NoReturn:
+def main(job: Job, setup: TrainerSetup, inheritance: Inheritance, rank: int) -> NoReturn:
+    setup = setup.for_rank(rank)
     plan = setup.process.plan
     repairs.shed_test_process(inheritance.pytest_filters)
     repairs.rename_modules(job.surroundings.renamed_modules)

@@ -13,10 +13,9 @@ import pickle
 import sys
 from typing import Any, NoReturn
 
-from pytest_dataloader.child.trainer import conditions, referee, repairs
+from pytest_dataloader.child.trainer import conditions, group, referee, repairs
 from pytest_dataloader.child.trainer.trainer import Trainer
 from pytest_dataloader.compat import process_state
-from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Note
@@ -27,36 +26,39 @@ from pytest_dataloader.system.interpreter import make_importable, python_command
 _OWN_HASH_SEED = "DATALOADER_OWN_HASH_SEED"
 
 
-def start_interpreter(path: str, setup: TrainerSetup, hash_seed: str) -> NoReturn:
+def start_interpreter(path: str, setup: TrainerSetup, hash_seed: int, rank: int) -> NoReturn:
     """The reaper's child calls this, and goes on as a new interpreter in `main`."""
     if setup.template_socket is not None:
         os.set_inheritable(setup.template_socket, True)
     if "PYTHONHASHSEED" not in os.environ:
-        os.environ["PYTHONHASHSEED"] = hash_seed
+        # Ranks that torchrun starts do not agree on the order of a set either.
+        os.environ["PYTHONHASHSEED"] = str(hash_seed + rank)
         os.environ[_OWN_HASH_SEED] = "1"
-    code = f"import {__name__} as entry; entry.main(sys.argv[1])"
+    code = f"import {__name__} as entry; entry.main(sys.argv[1], {rank})"
     os.execv(sys.executable, python_command(code, path))
 
 
-def main(path: str) -> NoReturn:
+def main(path: str, rank: int) -> NoReturn:
     if os.environ.pop(_OWN_HASH_SEED, None):
         del os.environ["PYTHONHASHSEED"]
     setup: TrainerSetup
     with open(path, "rb") as file:
         setup, preparation, users_part = pickle.load(file)
-    plan, folder = setup.process.plan, setup.process.folder
+    setup = setup.for_rank(rank)
+    plan = setup.process.plan
+    group.set_variables(setup)
     make_importable(setup.process.module_files)
     conditions.set_default_start(plan, chosen=None)
     try:
         job = _unpack(preparation, users_part)
     except BaseException as error:
         reason = f"a new interpreter cannot load it ({type(error).__name__}: {error})"
-        Channel(folder).emit(Note("not_begun", reason.partition("\n")[0]))
+        setup.process.open_channel().emit(Note("not_begun", reason.partition("\n")[0]))
         os._exit(0)
     if job.surroundings.chosen_start:
         multiprocessing.set_start_method(job.surroundings.chosen_start, force=True)
     if isinstance(plan.program, Referee):
-        referee.PlainTrainer(job, plan, Channel(folder)).run()
+        referee.PlainTrainer(job, setup).run()
     if plan.forced_start:
         repairs.name_locks(plan)
     Trainer(job, setup).run()

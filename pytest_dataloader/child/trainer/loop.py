@@ -68,6 +68,8 @@ class Loop:
             for running in stage:
                 if planned.epoch != last_epoch:
                     self._callbacks.before_epoch(running.outer, running.cell_loader, planned.epoch)
+                if self._reporter.plan.experiment.sets_epoch:
+                    running.cell_loader.loader.dataset.set_epoch(planned.epoch)
                 if planned.order is not None:
                     running.cell_loader.replay(planned.order)
             last_epoch = planned.epoch

@@ -26,9 +26,14 @@ class ShmMeter:
         self._meter = reporter.sharing.meter
         self._before_loading: int | None = None
 
+    @property
+    def has_base(self) -> bool:
+        return self._before_loading is not None
+
     def note_use_before_loading(self) -> None:
-        if self._plan.paced and self._before_loading is None:
-            self._before_loading = self._meter.used() or 0
+        """Each rank takes an equal part of it as its own."""
+        used = self._meter.used() if self._plan.paced else None
+        self._before_loading = (used or 0) // self._plan.settings.world_size
 
     def report_base(self, cell_loader: CellLoader) -> None:
         """Tells what is in use besides batches: semaphores, and the dataset's own tensors."""

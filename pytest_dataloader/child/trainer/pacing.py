@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import leftovers, sampling, workers
+from pytest_dataloader.child.trainer import group, leftovers, sampling, workers
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.meters import MemoryMeter, ShmMeter
 from pytest_dataloader.compat import torch_internals
@@ -63,14 +63,24 @@ class Pacer:
 
     def wait_for_prefetch(self) -> None:
         """A worker may itself be waiting for the loop, so this gives up, once and for all."""
-        if self._has_given_up:
-            return
-        plan, slot = self.reporter.plan, self.reporter.slot
+        plan = self.reporter.plan
         patience = plan.settings.stall / 2
         if not plan.paced:
             patience = min(patience, _SHORT_PATIENCE)
+        self._wait(lambda: workers.wait_until_full(patience))
+
+    def wait_for_ranks(self) -> None:
+        """Only under a limit, which the ranks share and so must meet at their fullest together."""
+        plan, channel = self.reporter.plan, self.reporter.channel
+        if plan.paced and channel.others:
+            self._wait(lambda: group.keep_step(channel, plan.settings.stall / 2))
+
+    def _wait(self, wait: Callable[[], bool]) -> None:
+        if self._has_given_up:
+            return
+        slot = self.reporter.slot
         slot.enter(Phase.LOOP)
-        self._has_given_up = not workers.wait_until_full(patience)
+        self._has_given_up = not wait()
         slot.enter(Phase.CALLBACK)
         if self._has_given_up:
             self.reporter.emit(Note("stopped_pacing", True))
@@ -123,13 +133,17 @@ class PacedPass:
         slot.enter(Phase.LOOP)
 
     def start(self, iterate: Callable[[], Any]) -> Any:
+        if not self._pacer.shm.has_base:
+            # The reading is the whole mount's, so no rank may have begun to load.
+            self._pacer.wait_for_ranks()
+            self._pacer.shm.note_use_before_loading()
+            self._pacer.wait_for_ranks()
         self._become_current()
         self.cell_loader.begin_epoch(self._epoch)
         info = self.cell_loader.info
         if self._reporter.plan.record and info.start == "fork":
             self._offsets = open_files.offsets(self.cell_loader.roots)
         self._reporter.emit(info)
-        self._pacer.shm.note_use_before_loading()
         self._pacer.open_passes.append(self)
         iterator = iterate()
         self._reporter.slot.enter(Phase.CALLBACK)
@@ -178,6 +192,7 @@ class PacedPass:
         waits = self._should_wait()
         if waits:
             self._pacer.wait_for_prefetch()
+            self._pacer.wait_for_ranks()
         if self.batches == 1:
             self._pacer.shm.report_base(self.cell_loader)
         shared = self._pacer.shm.report_use(prefetch_is_full=waits)

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from pytest_dataloader.child.trainer import conditions, script, targets
+from pytest_dataloader.child.trainer import conditions, group, script, targets
 from pytest_dataloader.compat import exit_handlers, loader_hooks, process_state, resource_tracker
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import builders, generators, sources, unpacking
@@ -27,7 +27,8 @@ from pytest_dataloader.protocol.faults import Failure
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Note, PassDone, Phase
-from pytest_dataloader.system import descriptors
+from pytest_dataloader.protocol.setup import TrainerSetup
+from pytest_dataloader.system import descriptors, processes
 from pytest_dataloader.system.shm import tmpfs
 from pytest_dataloader.system.streams import flush_streams
 
@@ -51,6 +52,7 @@ class PlainPass:
         self.batches = 0
         self._quiet = _QUIET_SECONDS
         self._highest = 0
+        self._keeps_step, self._patience = True, plan.settings.stall / 2
 
     def start(self, iterate: Callable[[], Any]) -> Any:
         self._slot.warmed = False
@@ -74,9 +76,14 @@ class PlainPass:
 
     def hold(self) -> None:
         """The slow step. With no taps, the prefetch counts as full when the workers fall quiet."""
-        if not self._limit or (self.batches > _SLOW_STEPS and 2 * self._highest < self._limit):
+        if not self._limit:
             return
-        workers = psutil.Process().children(recursive=True)
+        if self.batches <= _SLOW_STEPS or 2 * self._highest >= self._limit:
+            self._wait_for_quiet()
+        self._keeps_step = self._keeps_step and group.keep_step(self._channel, self._patience)
+
+    def _wait_for_quiet(self) -> None:
+        workers = processes.descendants()
         began = active_at = time.monotonic()
         used = None
         while workers and time.monotonic() < min(active_at + self._quiet, began + _LONGEST_STEP):
@@ -112,8 +119,9 @@ class PlainObserver:
 
 
 class PlainTrainer:
-    def __init__(self, job: Job, plan: Plan, channel: Channel) -> None:
-        self._job, self._plan, self._channel = job, plan, channel
+    def __init__(self, job: Job, setup: TrainerSetup) -> None:
+        self._job, self._setup, self._plan = job, setup, setup.process.plan
+        self._channel = setup.process.open_channel()
 
     def run(self) -> NoReturn:
         plan, channel, slot = self._plan, self._channel, self._channel.slot(TRAINER)
@@ -144,6 +152,7 @@ class PlainTrainer:
         self._finish()
 
     def _train(self) -> None:
+        group.join(self._setup)
         job, plan = targets.resolved(self._job), self._plan
         generators.seed_globals(plan.settings.seed)
 
@@ -204,4 +213,5 @@ class PlainTrainer:
     def _leave(self) -> NoReturn:
         self._channel.slot(TRAINER).enter(Phase.DONE)
         flush_streams()
+        group.stay(self._channel)
         os._exit(0)

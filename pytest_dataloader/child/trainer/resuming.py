@@ -45,7 +45,8 @@ class ResumingLoop:
         if isinstance(self._program, Resume):
             if self._program.seed is not None:
                 generators.seed_globals(self._program.seed)
-            self._outer.load_state_dict(pickle.loads(self._program.states[0]))
+            state = self._program.states[self._reporter.setup.rank]
+            self._outer.load_state_dict(pickle.loads(state))
 
     def _iterate(self, epoch: int, done: int) -> None:
         paced = PacedPass(self._pacer, self._cell_loader, epoch)

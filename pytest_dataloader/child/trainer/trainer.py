@@ -18,6 +18,7 @@ from pytest_dataloader.child.taps.install import join_run
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.taps.sample_hooks import SampleHooks
 from pytest_dataloader.child.trainer import (
+    group,
     programs,
     repairs,
     script,
@@ -42,7 +43,7 @@ from pytest_dataloader.system.streams import flush_streams
 
 class Trainer:
     def __init__(self, job: Job, setup: TrainerSetup) -> None:
-        self._job, self._plan = job, setup.process.plan
+        self._job, self._setup, self._plan = job, setup, setup.process.plan
         self._is_forked = setup.process.is_forked
         folder = setup.process.folder
         process_state.keep_sockets_in(folder)
@@ -71,11 +72,12 @@ class Trainer:
         self._finish()
 
     def _begin(self) -> None:
-        generators.seed_globals(self._plan.settings.seed)
+        generators.seed_globals(group.seed_of(self._plan, self._setup.process.rank))
         self._reporter.note_memory_baseline()
 
     def _run_source(self) -> None:
         built_in_test = self._is_forked and sources.is_built(self._job.source)
+        group.join(self._setup)
         job = targets.resolved(self._job)
         if job.sample_id or job.each_sample:
             hooks = SampleHooks(job.sample_id, job.each_sample)
@@ -138,4 +140,5 @@ class Trainer:
     def _leave(self) -> NoReturn:
         self._reporter.slot.enter(Phase.DONE)
         flush_streams()
+        group.stay(self._reporter.channel)
         os._exit(0)

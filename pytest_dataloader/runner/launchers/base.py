@@ -27,8 +27,8 @@ from pytest_dataloader.runner import gpu
 from pytest_dataloader.runner.launchers import warm
 from pytest_dataloader.system import processes
 
-#: Turns the process that calls it into the trainer.
-Entry = Callable[[], NoReturn]
+#: Turns the process that calls it into the trainer of this rank.
+Entry = Callable[[int], NoReturn]
 #: How long the template may take to end a run's warm workers.
 _WARM_EXIT_SECONDS = 5.0
 
@@ -41,10 +41,14 @@ class Launched:
     _to_reaper: socket.socket
 
     def wait(self, seconds: float) -> bool:
-        """Returns early when the trainer has ended. False if the reaper itself is gone."""
+        """Returns early when a trainer has ended. False if the reaper itself is gone."""
         poller = select.poll()
         poller.register(self._to_reaper, select.POLLIN)
-        return not any(events & select.POLLHUP for _, events in poller.poll(1000 * seconds))
+        if not poller.poll(1000 * seconds):
+            return True
+        with contextlib.suppress(ConnectionError):
+            return bool(self._to_reaper.recv(16))
+        return False
 
 
 class Launcher(abc.ABC):
@@ -92,12 +96,18 @@ class Launcher(abc.ABC):
             has_before_epoch=job.before_epoch is not None,
             in_script=isinstance(job.source, Script),
         )
-        setup = TrainerSetup(process)
+        setup = TrainerSetup(process, port=_free_port() if plan.in_group else 0)
         if plan.warm:
             template = warm.template_for(plan.settings.preload)
             template.wait()
             setup = replace(setup, template_socket=template.socket.fileno())
         return replace(setup, container=self._container(plan))
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def _dismiss(reaper_pid: int, to_reaper: socket.socket) -> None:

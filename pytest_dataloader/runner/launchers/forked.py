@@ -23,7 +23,7 @@ class ForkLauncher(Launcher):
             return Container()
         # The last run's reaper has a share of this process's pages until it is collected.
         processes.collect()
-        return Container.around_this_process()
+        return Container.around_this_process(plan.settings.world_size)
 
     def _entry(self, job: Job, setup: TrainerSetup, deadline: float | None) -> Entry:
         inheritance = forked.Inheritance(

@@ -26,7 +26,7 @@ from pytest_dataloader.runner.launchers.sweeping import swept_if_killed
 from pytest_dataloader.system import processes
 
 #: One for all of this process's fresh trainers, so that their runs can be compared.
-_HASH_SEED = str(random.SystemRandom().randrange(1, 2**32))
+_HASH_SEED = random.SystemRandom().randrange(1, 2**31)
 #: Pickling may take as long as `stall`, or this long if that is more.
 _PICKLING_SECONDS = 15.0
 

@@ -13,8 +13,10 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from pytest_dataloader.model.units import PAGE, whole_pages
+from pytest_dataloader.system.files import write_whole
 from pytest_dataloader.system.libc import call
 from pytest_dataloader.system.shm.tmpfs import SHM
 
@@ -74,8 +76,9 @@ def _mapped_segments(pid: int, prefixes: tuple[str, ...]) -> Iterator[_Segment]:
 
 def begin(folder: str) -> None:
     """Notes the segments that this process inherited, which are not the run's."""
-    with open(os.path.join(folder, "inherited"), "w") as file:
-        json.dump([key for key, _ in _open_segments(os.getpid())], file)
+    keys = [key for key, _ in _open_segments(os.getpid())]
+    # Every rank writes the same, while another may be reading it.
+    write_whole(Path(folder, "inherited"), json.dumps(keys))
 
 
 def semaphore_bytes(workers: int) -> int:

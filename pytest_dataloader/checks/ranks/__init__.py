@@ -1,0 +1,1 @@
+"""The checks across the ranks of a `world_size` group."""

@@ -1,0 +1,144 @@
+"""Reads one trainer's channel into its trace, and collects the last evidence from its processes.
+
+The monitor, in the controller, keeps one of these for each rank of a run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+
+from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.objects import handlers
+from pytest_dataloader.protocol import signals
+from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
+from pytest_dataloader.protocol.faults import ProcessState
+from pytest_dataloader.protocol.programs import Referee
+from pytest_dataloader.protocol.progress import Exited, Phase
+from pytest_dataloader.system import processes
+
+#: How long a process may take to answer a signal.
+_ANSWER_SECONDS = 2.0
+#: A stack is written piece by piece, so the rest is waited for once its first frame is there.
+_DUMP_SECONDS = 0.05
+
+
+def _may_be_retrying(state: ProcessState, trace: Trace) -> bool:
+    has_handler = any(handlers.handlers_at(frame.file, frame.line) for frame in state.frames)
+    return state.phase == Phase.FETCH and (has_handler or trace.loader.may_hide_errors)
+
+
+class RankWatch:
+    def __init__(self, channel: Channel, trace: Trace) -> None:
+        self.channel, self.trace = channel, trace
+        #: The exit code of each process that has ended, by its slot.
+        self._codes: dict[int, int | None] = {}
+        #: Its trainer has exited, or has said all that it will.
+        self.has_ended = False
+
+    def read(self) -> None:
+        # In a group a trainer stays when it is done. It has written its last event by then.
+        is_done = self.channel.slot(TRAINER).phase == Phase.DONE
+        for event in self.channel.receive():
+            if isinstance(event, Exited):
+                self._codes[event.slot] = event.code
+                self.trace.shm_at_exit = event.shm_used or self.trace.shm_at_exit
+            else:
+                self.trace.add(event)
+        stays = self.trace.plan.settings.world_size > 1
+        self.has_ended = TRAINER in self._codes or (stays and is_done)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.trace.refusal) or (self.has_ended and not self.trace.finished)
+
+    @property
+    def has_fault(self) -> bool:
+        """Whether something happened after which the loop may wait for ever."""
+        trace = self.trace
+        if self._codes.keys() - {TRAINER} or trace.shm_full or trace.cuda or trace.unguarded:
+            return True
+        unseen = (Phase.BOOT, Phase.SEND, Phase.THREAD)
+        if any(failure.phase in unseen for failure in trace.failures):
+            return True
+        # A worker tells what it holds only when it has gained more than it may.
+        workers = (use for use in trace.memory.values() if use.worker >= 0)
+        return bool(trace.plan.settings.worker_memory) and any(use.holdings for use in workers)
+
+    def note_dead_workers(self) -> None:
+        """The trainer tells of a death only while it waits for a batch."""
+        for number, slot in self.channel.active().items():
+            if number != TRAINER and not processes.is_alive(slot.pid) and slot.phase != Phase.DONE:
+                self._codes.setdefault(number, processes.exit_code(slot.pid))
+
+    def conclude(self) -> None:
+        """Collects the last evidence, while the run's processes are still there."""
+        self.read()
+        trace, slots = self.trace, self.channel.active()
+        if trace.over_memory and not self.has_ended:
+            self._ask_for_memory(slots)
+        for number, code in self._codes.items():
+            slot = self.channel.slot(number)
+            if slot.phase != Phase.DONE and not slot.dismissed and not trace.refusal:
+                trace.crashed.append(self._state(number, slot, code))
+        timed_out = trace.surfaced and "DataLoader timed out" in trace.surfaced.error.message
+        # The referee's processes have no taps to answer with.
+        has_taps = not isinstance(trace.plan.program, Referee)
+        if has_taps and (trace.stalled_for or timed_out):
+            self._ask_for_stacks(slots)
+            self._ask_for_hidden_errors(slots)
+        self._turn_to_faulty_loader()
+
+    def _ask_for_stacks(self, slots: dict[int, Slot]) -> None:
+        waiting = (Phase.IDLE, Phase.LOOP)
+        at_work = {number: slot for number, slot in slots.items() if slot.phase not in waiting}
+        stuck = at_work or slots
+        self._signal(stuck, signals.DUMP_STACK)
+        self._wait_until(lambda: all(map(self.channel.dumped_stack, stuck)))
+        time.sleep(_DUMP_SECONDS)
+        self.trace.stuck = [self._state(number, slot, None) for number, slot in stuck.items()]
+
+    def _ask_for_hidden_errors(self, slots: dict[int, Slot]) -> None:
+        """A read that never ends may be one that fails, and is tried again and again."""
+        trace = self.trace
+        workers = {state.worker for state in trace.stuck if _may_be_retrying(state, trace)}
+        asked = {number: slot for number, slot in slots.items() if slot.worker in workers}
+        if asked and signals.TRACE_ERRORS:
+            self._signal(asked, signals.TRACE_ERRORS)
+            self._wait_until(lambda: workers <= {each.place.worker for each in trace.hidden})
+
+    def _turn_to_faulty_loader(self) -> None:
+        """One loader's worker may fail while the loop is at another."""
+        trace = self.trace
+        faulty = [state.place.loader for state in trace.crashed]
+        faulty += [failure.place.loader for failure in trace.failures]
+        faulty += [use.place.loader for use in trace.cuda]
+        if faulty and trace.current not in faulty and faulty[0] in trace.loaders:
+            trace.current = faulty[0]
+
+    def _ask_for_memory(self, slots: dict[int, Slot]) -> None:
+        trace = self.trace
+        trace.memory.clear()
+        slots = {number: slot for number, slot in slots.items() if slot.phase != Phase.BOOT}
+        self._signal(slots, signals.REPORT_MEMORY)
+        self._wait_until(lambda: all(slot.worker in trace.memory for slot in slots.values()))
+
+    def _signal(self, slots: dict[int, Slot], number: int) -> None:
+        for slot in slots.values():
+            with contextlib.suppress(OSError):
+                os.kill(slot.pid, number)
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not done() and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self.read()
+
+    def _state(self, number: int, slot: Slot, code: int | None) -> ProcessState:
+        loading = slot.phase in (Phase.FETCH, Phase.COLLATE)
+        request, indices = slot.current() if loading else (None, ())
+        phase, frames = Phase(slot.phase), self.channel.dumped_stack(number)
+        sample = slot.provenance() if phase == Phase.FETCH and len(indices) <= 1 else None
+        return ProcessState(slot.worker, phase, indices, request, frames, code, slot.place, sample)
