@@ -75,6 +75,8 @@ class Finding:
     _status: int | None = field(default=None, repr=False)
     #: The sample's field that shows a silent fault.
     _field: str | None = field(default=None, repr=False)
+    #: Where a run was stopped and resumed: the epoch, and the batches of it that had come.
+    _stop: tuple[int, int] | None = field(default=None, repr=False)
     _claim: Claim | None = field(default=None, repr=False)
     _generators: list[str] = field(default_factory=list, repr=False)
     #: The paragraph of `text` that holds only if the fault also occurs with no workers.

@@ -22,7 +22,7 @@ from pytest_dataloader.protocol.job import Target
 from pytest_dataloader.protocol.programs import Extract
 from pytest_dataloader.repro import privacy, synthetic
 from pytest_dataloader.repro.data.needs import Needs
-from pytest_dataloader.repro.proofs import hooks, loud, silent
+from pytest_dataloader.repro.proofs import hooks, loud, resuming, silent
 from pytest_dataloader.repro.proofs.proof import Proof
 from pytest_dataloader.repro.reduce import Reducer
 from pytest_dataloader.repro.script import Script
@@ -170,7 +170,9 @@ class CandidateWriter:
         return _best_first([each for each in drafts if each.records or not each.style.records])
 
     def _proofs(self, case: Case) -> Iterator[Proof]:
-        if self._reducer.is_silent:
+        if self._found._stop:
+            yield from resuming.proofs_of(self._found, self._trace, case)
+        elif self._reducer.is_silent:
             yield from silent.proofs_of(self._found, self._trace, case)
         elif self._found._in_hooks:
             proof = loud.proof_of(self._found, self._trace, case)

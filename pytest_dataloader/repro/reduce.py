@@ -86,7 +86,7 @@ def _trial_settings(trace: Trace, found: Finding) -> Settings:
         ignore=(),
         start_is_given=overrules,
         confirm=False,
-        resume=(),
+        resume=settings.resume if found._stop else (),
     )
 
 
@@ -125,7 +125,7 @@ class Reducer:
         if not (found._in_hooks or "sample_id" in (found._field or "")):
             self.job = replace(self.job, sample_id=None)
         needs_comparison = found.code in COMPARED and not found.without_workers
-        self.is_silent = bool(found._claim) or needs_comparison
+        self.is_silent = bool(found._claim or found._stop) or needs_comparison
         self.original = _whole_case(self._trace)
         #: The simplest case so far.
         self.case = self.original
@@ -211,6 +211,9 @@ class Reducer:
             self.case = self.original
             return
         self._simplify_cell()
+        if self._found._stop:
+            # The state is made of the loader's class, its sampler and its dataset's attributes.
+            return
         self._try(without=frozenset({"class"}))
         if self._found.code not in MEMORY and not self._trace.loader.stream:
             self._drop_indices()

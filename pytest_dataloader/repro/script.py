@@ -12,7 +12,7 @@ The same inputs must give the same text, since users keep scripts under version 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft
@@ -115,7 +115,8 @@ class Script:
         lines = [*self._seeding(), *self.draft.statements]
         if not self.builds_only:
             lines += map(self._renamed, [self._loader(), *self._loop()])
-        return layout.function(self._renamed("load(workers)"), lines)
+        signature = "load(workers, checkpoint=None)" if self.proof.resuming else "load(workers)"
+        return layout.function(self._renamed(signature), lines)
 
     def _seeding(self) -> list[str]:
         lines = [f"torch.manual_seed({self.seed})"]
@@ -168,6 +169,10 @@ class Script:
         return options
 
     def _loop(self) -> list[str]:
+        if self.proof.resuming:
+            hook = self.draft.callbacks.get("before_epoch")
+            calls = [f"{_callee(hook)}(loader, epoch)"] if hook else []
+            return self.proof.resuming(replace(self, seed=self.seed + 1)._seeding(), calls)
         batches = f"islice(loader, {self.case.batches})" if self.case.batches else "loader"
         if self.proof.keeps or self.proof.measure:
             return self._keeping_loop(batches)

@@ -289,3 +289,50 @@ def test_the_fix_for_a_restart_works(run, find, editor):
     result = run(mended, "fork", settings({"resume": [3, 15], **TWO_EPOCHS}), step=as_list)
     assert sorted(values_of(result)) == sorted(2 * list(range(48)))
     assert not result.caveats
+
+
+REPRODUCED = {
+    "stream": ("stateful(Stream(off_by=-1))", "fork", []),
+    "prefetch": ("AsksItsSampler(Table(), batch_size=4, sampler=Shuffler())", "fork", []),
+    "shuffle": ("Skipping(Table(with_noise), shuffle=True)", "main", []),
+    "second_epoch": (
+        "stateful(Table(), sampler=Shuffler(['position']))",
+        "main",
+        ["--dl-resume=15", "--dl-epochs=2"],
+    ),
+    "next_epoch": ("stateful(NeverRewinds())", "main", ["--dl-epochs=2"]),
+    "noise": ("stateful(Stream(only_noise, off_by=1))", "main", []),
+    "cut_short": ("Skipping(Table(length=10**6), 1, doubled)", "main", ["--dl-batches=8"]),
+    "load_raises": ("stateful(Misspelt())", "spawn", ["--dl-spawn=warm"]),
+    "no_pickle": ("SavesItsIterator(Table())", "main", []),
+}
+
+
+@slow
+@pytest.mark.parametrize(("source", "start", "options"), REPRODUCED.values(), ids=REPRODUCED)
+def test_its_reproducer_is_verified(project, source, start, options):
+    project.write(f"from resumable import *\ndef test_it(dl): dl.check(lambda: {source})")
+    project.pytest(f"--dl-start={start}", "--dl-resume=3", "--dl-repro=out", *options)
+    (found,) = project.runs[0]["findings"]
+    assert found["code"] == "resume-mismatch"
+    assert found["reproducer"]["verified"], found["reproducer"]
+
+
+@slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        "lambda: stateful(Stream(off_by=-1))",
+        "lambda: stateful(Stream(only_noise, off_by=-1)), sample_id=lambda sample: int(sample[0])",
+    ],
+    ids=["field", "id"],
+)
+def test_its_reproducer_passes_once_the_fault_is_mended(project, call):
+    project.write(f"from resumable import *\ndef test_it(dl): dl.check({call})")
+    project.pytest("--dl-start=main", "--dl-resume=3", "--dl-repro=out")
+    made = project.runs[0]["findings"][0]["reproducer"]
+    assert (made["verified"], made["note"]) == (True, None)
+    script = project.path / made["path"]
+    assert "resumed == unbroken" in script.read_text()
+    script.write_text(script.read_text().replace(" + self.off_by", ""))
+    assert project.pytester.runpython(script).ret == 0

@@ -109,7 +109,7 @@ class Comparison:
             if self._fields or not self._want:
                 return None
             return Doubt("only the samples' number was compared, since nothing tells them apart")
-        if not self._want and self._is_a_new_epoch():
+        if self._unbroken.whole and not self._want and self._is_a_new_epoch():
             return Doubt(
                 "a whole epoch came, which is right only if the loop counts it as the next"
             )
@@ -130,11 +130,11 @@ class Comparison:
 
     def _is_a_new_epoch(self) -> bool:
         """A state from an epoch's end may resume to the next epoch, as well as to an empty one."""
-        return (
-            abs(len(self._resumed.batches) - len(self._unbroken.batches))
-            <= 1
-            < len(self._resumed.batches)
-        )
+        if not self._resumed.whole or len(self._got) == len(self._rows):
+            return True
+        # Another shuffle may fill one batch more or less.
+        batches = len(self._resumed.batches)
+        return batches > 1 and abs(batches - len(self._unbroken.batches)) <= 1
 
     def _changed(self, fields: list[str]) -> Doubt:
         return Doubt(

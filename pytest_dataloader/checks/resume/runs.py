@@ -16,6 +16,15 @@ from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Resume
 _COMPARED_SAMPLES = 16_384
 #: The controller holds every sample's fingerprints, so a longer run is compared batch by batch.
 _MOST_SAMPLES = 131_072
+#: With batch_size=None a sample may be a ready-made batch, whose rows are fingerprinted too.
+_UNBATCHED_WEIGHT = 16
+
+
+def _samples_in_a_batch(real: Trace) -> int:
+    if not real.loader.batched:
+        return _UNBATCHED_WEIGHT
+    sizes = [batch.samples for batch in real.batches if batch.place.loader == real.current]
+    return max([1, real.loader.batch_size or 0, *sizes])
 
 
 def ranks_of(trace: Trace) -> list[Trace]:
@@ -37,7 +46,7 @@ class Runs:
         longest = max(each.batches for each in passes)
         # With room to spare, a resumed epoch that is too long is seen to its end.
         allowed = longest if any(each.cut_short for each in passes) else 2 * longest + 1
-        size = real.loader.batch_size or 1
+        size = _samples_in_a_batch(real)
         needed = max(stop.batches for stop in stops) + max(1, _COMPARED_SAMPLES // size)
         self.batches = min(allowed, needed)
         #: Whether the runs end before the cell's own run did.

@@ -22,13 +22,15 @@ _MOST_LISTED, _MOST_SHOWN = 1000, 8
 
 class Wording:
     def __init__(self, real: Trace, after: int, stop: Stop) -> None:
-        self._real, self._after = real, after
+        self._real, self._stop = real, stop
         self._point = f"after {count(after, 'batch', 'batches')}"
         if stop.epoch:
             self._point += f" ({stop.batches:,} into epoch {stop.epoch})"
 
     def _finding(self, sentence: str, rank: int, *parts: str | None, **facts: Any) -> Finding:
-        return text.finding("resume-mismatch", self._real, sentence, *parts, **facts)
+        return text.finding(
+            "resume-mismatch", self._real, sentence, *parts, _stop=self._stop, **facts
+        )
 
     def not_saved(self, saved: Saved, rank: int) -> Finding:
         assert saved.error
@@ -76,15 +78,14 @@ class Wording:
             ids=_names(named, ID),
             surfaced_as="no error",
             basis="compared",
+            _field=_telling_field(found),
         )
 
     def _fix(self, found: Mismatch, tally: _Tally) -> Sequence[str]:
         is_stream = self._real.loader.stream
         if found.is_later:
             return [fixes.FOR_NEXT_EPOCH]
-        if found.got and len(found.got) == len(found.want) + len(found.before) and found.whole:
-            return fixes.for_restart(is_stream)
-        if tally.starts_again():
+        if tally.starts_again() or (found.whole and tally.surplus == len(found.before)):
             return fixes.for_restart(is_stream)
         if tally.repeated and tally.skipped:
             return fixes.FOR_SHUFFLE
@@ -93,6 +94,24 @@ class Wording:
         if tally.skipped or tally.surplus < 0:
             return [fixes.for_gaps(is_stream)]
         return fixes.FOR_SHUFFLE
+
+
+def _telling_field(found: Mismatch) -> str | None:
+    """A reproducer sees no index, so it needs a field or an id that shows the difference too."""
+    if found.is_later or not found.fields:
+        return None
+    fields = found.fields
+    if fields[0] in (ID, INDEX):
+        name, unbroken = fields[0], found.before + found.want
+        by_name = {row.value(name): row for row in unbroken}
+        twins = [(by_name[row.value(name)], row) for row in found.got if row.value(name) in by_name]
+        fields = [
+            field
+            for field in (twins[0][0].fields if twins else ())
+            if all(one.value(field) == other.value(field) for one, other in twins)
+        ]
+    differing = (each for each in fields if keys(found.want, [each]) != keys(found.got, [each]))
+    return next(differing, "sample_id(sample)" if found.fields[0] == ID else None)
 
 
 def _names(rows: Sequence[Row], name: str) -> list[Any]:
@@ -120,6 +139,13 @@ class _Tally:
         self.skipped = self._beyond(found.want, found.got)
         if not found.whole and self.surplus >= 0:
             self._leave_out_the_edge()
+
+    def _counted(self, many: int) -> str:
+        """A batch that cannot be taken apart stands for its samples."""
+        first = (self._found.want or self._found.got)[0]
+        if any(field.startswith("batch") for field in first.fields):
+            return count(many, "batch", "batches")
+        return count(many, "sample")
 
     def _keys(self, rows: Sequence[Row]) -> list[Key]:
         return keys(rows, self._fields)
@@ -154,23 +180,23 @@ class _Tally:
     def summary(self) -> str:
         parts = []
         if self.repeated:
-            parts.append(f"repeats {count(len(self.repeated), 'sample')}")
+            parts.append(f"repeats {self._counted(len(self.repeated))}")
         if self.skipped:
-            parts.append(f"skips {count(len(self.skipped), 'sample')}")
+            parts.append(f"skips {self._counted(len(self.skipped))}")
         if self.new:
-            parts.append(f"gives {count(len(self.new), 'sample')} that the unbroken run did not")
+            parts.append(f"gives {self._counted(len(self.new))} that the unbroken run did not")
         if parts:
             return " and ".join(parts)
         if self.surplus:
             return (
-                f"{'repeats' if self.surplus > 0 else 'skips'} {count(abs(self.surplus), 'sample')}"
+                f"{'repeats' if self.surplus > 0 else 'skips'} {self._counted(abs(self.surplus))}"
             )
         return "gives the rest in another order" if self._is_exact else "gives other samples"
 
     def evidence(self) -> str:
         found = self._found
         numbers = (
-            f"{count(len(found.got), 'sample')} came, and {len(found.want):,} in an unbroken run"
+            f"{self._counted(len(found.got))} came, and {len(found.want):,} in an unbroken run"
         )
         if not self._fields:
             return text.block(f"{numbers}.", "No field tells which; `sample_id` would name them.")

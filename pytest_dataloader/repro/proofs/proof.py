@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 
@@ -16,6 +17,9 @@ class Proof:
     keeps: str | None = None
     #: Or `load` keeps this expression of each epoch, in which `{batches}` is what to iterate.
     measure: str | None = None
+    #: Or `load` takes a `checkpoint` too, and ends with the lines that this returns. It is given
+    #: the lines that seed the generators anew, and those that call `before_epoch`.
+    resuming: Callable[[list[str], list[str]], list[str]] | None = None
     #: The body of a function of `dataset` and `samples` that takes the place of collate_fn.
     peek: str | None = None
     helpers: list[str] = field(default_factory=list)

@@ -34,7 +34,7 @@ def state(rng):
 
 def proofs_of(found: Finding, trace: Trace, case: Case) -> Iterator[Proof]:
     """The best comes first."""
-    reading = _reading(found._field or "sample", trace.loader.batched)
+    reading = reading_of(found._field or "sample", trace.loader.batched)
     if claim := found._claim:
         yield _claimed(claim, reading)
     elif found.code == "duplicate-samples":
@@ -64,7 +64,7 @@ def _claimed(claim: Claim, reading: Proof) -> Proof:
     return replace(proof, body=[*proof.body, *claim.afterwards])
 
 
-def _reading(field: str, batched: bool) -> Proof:
+def reading_of(field: str, batched: bool) -> Proof:
     """A proof with no body yet, whose `load` returns the text of the field at fault."""
     if field.startswith("batch"):
         return Proof(keeps=f"plain({field})", helpers=[_PLAIN])
