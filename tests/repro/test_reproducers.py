@@ -260,3 +260,19 @@ def test_the_example_reproducer_is_current(project):
     project.pytest("--dl-repro=out", "--dl-start=main,fork").assert_outcomes(passed=4)
     (fresh,) = (project.path / "out").glob("*.py")
     assert (EXAMPLES / "reproducer" / fresh.name).read_text() == fresh.read_text()
+
+
+@pytest.mark.slow
+def test_cuda_behind_a_question_fails_with_no_gpu_too(project):
+    source = """
+        def to_best_device(rows):
+            return torch.tensor(rows, device="cuda" if torch.cuda.is_available() else "cpu")
+
+        def test_it(dl):
+            dl.check(range(8), collate_fn=to_best_device)
+    """
+    (made,) = reproducers(project, source, "--dl-start=spawn", "--dl-cuda=simulate")
+    (project.path / made["path"]).write_text(
+        text_of(project, made).replace('"cuda" if', '"cpu" if')
+    )
+    assert status(project, made) == 0

@@ -31,6 +31,11 @@ def memory(pid, *kinds):
 _EVERYONE = """\
 def everyone():
     return [multiprocessing.current_process(), *multiprocessing.active_children()]"""
+#: It is set as the script is imported, so that a spawned worker has it too.
+_CLAIM_OF_A_GPU = """\
+if not torch.cuda.is_available():
+    # Workers are told of a GPU, so that code which asks first fails where it would use one.
+    torch.cuda.is_available = lambda: torch.utils.data.get_worker_info() is not None"""
 
 
 def proof_of(found: Finding, trace: Trace, case: Case) -> Proof:
@@ -108,7 +113,7 @@ def _crash(found: Finding) -> Proof:
 
 def _cuda_in_worker() -> Proof:
     setup = ["if torch.cuda.is_available():", "    torch.cuda.init()  # as moving a model does"]
-    proof = Proof(keeps='"device=\'cuda" in repr(batch)', setup=setup)
+    proof = Proof(keeps='"device=\'cuda" in repr(batch)', setup=setup, helpers=[_CLAIM_OF_A_GPU])
     proof = proof.asserting(f"not any({_LOAD}[0])", "a worker returned a CUDA tensor")
     # Under fork, or with no GPU, the script fails before it reaches the assertion.
     (asserted,) = proof.signs
