@@ -19,10 +19,11 @@ from pytest_dataloader.protocol.faults import ProcessState
 def _can_be_noticed(trace: Trace, state: ProcessState) -> bool:
     """torch waits for its workers in order, and sees a death only while it waits for another.
 
+    It may also see the first one's, if the signal is quick. Then it ends the others itself.
     Persistent workers are shut down by a finalizer, whose error Python only prints.
     """
     info = trace.loaders.get(state.place.loader, trace.loader)
-    return state.worker > 0 and not info.persistent
+    return (state.worker > 0 or trace.death_was_raised) and not info.persistent
 
 
 @on_trace(75, "worker-crash")

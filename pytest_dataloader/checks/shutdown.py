@@ -101,6 +101,8 @@ def _thread_in(state: Lingering) -> _Obstacle | None:
     name = f"the thread {first.name!r}"
     if (target := _first_own(first.frames)) and f"({target.function})" not in first.name:
         name += f", which runs {target.function},"
+    elif first.timed:
+        name += f", a Timer that waits to call {first.timed},"
     stacks = list(dict.fromkeys(thread.frames for thread in awaited))[:_MOST_THREADS]
     is_pool = _waits_in(state, "thread.py", "_python_exit")
     return _Obstacle(name, stacks, _FOR_A_POOL if is_pool else _FOR_A_THREAD)

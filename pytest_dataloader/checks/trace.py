@@ -26,6 +26,7 @@ from pytest_dataloader.protocol.samples import (
     Samples,
     SharedOffsets,
 )
+from pytest_dataloader.protocol.stores import Stores
 from pytest_dataloader.protocol.usage import MemoryTotal, MemoryUse, SamplerCost
 
 #: The batches kept. A fault's cause is among the last ones, and a run may have millions.
@@ -70,6 +71,8 @@ class Trace:
     crashed: list[ProcessState] = field(default_factory=list)
     #: Workers that had sent all their batches, and died as they shut down.
     died_leaving: list[ProcessState] = field(default_factory=list)
+    #: torch raised for such a death while it waited for its workers to leave.
+    death_was_raised: bool = False
     stuck: list[ProcessState] = field(default_factory=list)
     stalled_for: float | None = None
     cuda: list[CudaUse] = field(default_factory=list)
@@ -106,6 +109,7 @@ class Trace:
     saved: list[Saved] = field(default_factory=list)
     overlaps: list[Overlap] = field(default_factory=list)
     overwritten: list[Overwritten] = field(default_factory=list)
+    stores: list[Stores] = field(default_factory=list)
 
     counted: list[Counted] = field(default_factory=list)
     lingering: list[Lingering] = field(default_factory=list)
@@ -299,6 +303,7 @@ _LISTS: dict[type, str] = {
     Saved: "saved",
     Overlap: "overlaps",
     Overwritten: "overwritten",
+    Stores: "stores",
     Hidden: "hidden",
     Counted: "counted",
     Lingering: "lingering",

@@ -381,6 +381,12 @@ CHANGES = (
     ),
     Change(
         "experiment",
+        "child.trainer.rereading:Rereading",
+        "A run that reads its samples again winds the dataset's own generators back.",
+        "test_each_way_to_spoil_a_record_is_named",
+    ),
+    Change(
+        "experiment",
         "child.trainer.counting:report",
         "Asking for a length runs the user's code, so only a run that reads no sample does it.",
         "test_the_cells_own_run_never_asks_for_the_length",

@@ -6,6 +6,7 @@ none of a value's methods. Sharing is no fault by itself, since a constant may w
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
 import itertools
@@ -22,6 +23,8 @@ from pytest_dataloader.objects.structure import MOST_FIELDS, is_image, parts_of,
 #: A buffer that is used again comes round within this many samples.
 MOST_SAMPLES = 32
 _DEEPEST = 4
+#: These are fingerprinted in one piece, as arrays are.
+_WHOLES = (bytearray, collections.deque)
 #: These cannot be written to, or hold nothing that training reads.
 _CONSTANTS = (enum.Enum, pathlib.PurePath)
 
@@ -68,7 +71,7 @@ def _strided(address: int, shape: Sequence[int], strides: Sequence[int], size: i
 
 
 def _descend(path: str, value: Any, depth: int) -> Iterator[Edge]:
-    if is_tensor(value) or is_ndarray(value) or is_image(value) or is_a(value, bytearray):
+    if is_tensor(value) or is_ndarray(value) or is_image(value) or is_a(value, _WHOLES):
         yield path, value
         return
     if is_a(value, (*ATOMS, *_CONSTANTS)) or callable(value):

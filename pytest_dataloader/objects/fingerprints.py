@@ -6,6 +6,7 @@ Taking one must not change the sample or raise. What cannot be read safely is ca
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 import zlib
@@ -106,6 +107,8 @@ def _fingerprint(value: Any) -> Fingerprint:
         return _of_numbers((), "", [value])
     if is_a(value, (list, tuple)):
         return _of_sequence(value)
+    if type(value) is collections.deque:
+        return _of_sequence(list(itertools.islice(value, _ELEMENTS)))
     if is_image(value):
         return _of_image(value)
     if is_a(value, (bytes, bytearray)):

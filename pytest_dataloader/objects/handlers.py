@@ -109,6 +109,9 @@ def _suppressed_by(node: ast.With) -> set[str]:
 def _is_retried(node: ast.Try | ast.With, parent: ast.AST) -> bool:
     """Whether it is in a loop, which it leaves as soon as it succeeds."""
     last = (getattr(node, "orelse", None) or node.body)[-1]
+    if isinstance(parent, ast.While) and isinstance(last, ast.Assign):
+        # As in `while not done:` or `while sample is None:`.
+        return any(_names_in(target) & _names_in(parent.test) for target in last.targets)
     return isinstance(parent, ast.For | ast.While) and isinstance(last, ast.Return | ast.Break)
 
 

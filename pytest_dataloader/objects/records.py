@@ -25,15 +25,21 @@ def is_view(dataset: Any) -> bool:
 
 def record_of(dataset: Any, index: Any) -> str | None:
     """An expression such as `dataset.datasets[1][12]`. None if the index leads nowhere else."""
+    path, index = innermost(dataset, index)
+    return None if path == "dataset" else f"{path}[{index}]"
+
+
+def innermost(dataset: Any, index: Any) -> tuple[str, Any]:
+    """The expression of the dataset that holds the record, and the record's index there."""
     path = "dataset"
     try:
-        index = operator.index(index)
+        position = operator.index(index)
         while is_view(dataset):
-            step, dataset, index = _one_step(dataset, index)
+            step, dataset, position = _one_step(dataset, position)
             path += step
     except (TypeError, LookupError):
-        return None
-    return None if path == "dataset" else f"{path}[{index}]"
+        return "dataset", index
+    return path, position
 
 
 def _one_step(view: Any, index: int) -> tuple[str, Any, int]:

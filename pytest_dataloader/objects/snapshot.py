@@ -134,13 +134,8 @@ def _layout(value: Any) -> Layout | None:
     return None
 
 
-def take(
-    roots: Mapping[str, Any], *, copies: bool = False, shared: bool = False
-) -> dict[str, Entry]:
-    """With `copies`, values that could change in place are copied, so that `undo` works.
-
-    Tensors in shared memory are left out unless `shared` is set.
-    """
+def take(roots: Mapping[str, Any], *, copies: bool = False) -> dict[str, Entry]:
+    """With `copies`, values that could change in place are copied, so that `undo` works."""
     entries: dict[str, Entry] = {}
     for path, holder in walk(roots, stop=generators.is_generator):
         if is_tensor(holder) or generators.is_generator(holder):
@@ -148,7 +143,7 @@ def take(
         for name, value in attributes(holder).items():
             # A change to shared memory does reach the workers.
             is_shared = is_tensor(value) and torch.Tensor.is_shared(value)
-            if len(entries) < _MOST_ATTRIBUTES and (shared or not is_shared):
+            if len(entries) < _MOST_ATTRIBUTES and not is_shared:
                 saved = _save(value) if copies else None
                 entry = Entry(holder, name, value, _digest(value), _layout(value), saved)
                 entries[f"{path}.{name}"] = entry

@@ -12,6 +12,8 @@ class ThreadState(NamedTuple):
     name: str
     is_daemon: bool
     frames: tuple[Frame, ...]
+    #: For a `Timer`: the function that it waits to call, which is on no stack yet.
+    timed: str | None = None
 
 
 @dataclass(frozen=True)

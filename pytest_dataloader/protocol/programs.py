@@ -37,8 +37,6 @@ class Record:
     streamed: int
     #: Fingerprint collated batches too.
     batches: bool = False
-    #: Note the dataset's attributes when the pass begins.
-    attributes: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,10 @@ class Experiment:
     trace_starts: bool = False
     #: Fingerprints each sample as it is returned, and again before its batch is collated.
     watch_overwrites: bool = False
+    #: Puts the stored generators back to where they were in the first pass that had this seed.
+    rewind: bool = False
+    #: Fingerprints the stored records that these indices lead to, before and after each pass.
+    watch_stores: tuple[Any, ...] = ()
     #: Traces the code that reads samples, for the errors that it catches and hides.
     trace_errors: bool = False
     #: Gives each rank a seed of its own, as when a script sets none.

@@ -1,5 +1,6 @@
 """Samples that later reads write over, and healthy ones that also share memory."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -220,3 +221,16 @@ class NoiseInOneRecord(Sound):
 @pytest.mark.parametrize(("kind", "index"), [(SortedLabels, 8), (NoiseInOneRecord, 0)])
 def test_neither_equal_first_samples_nor_noise_hide_it(find, kind, index):
     assert find("aliased-samples", kind, "main", batch_size=4).indices == [index]
+
+
+class SlidingWindow(IterableDataset):
+    def __iter__(self):
+        window = collections.deque([0, 0], maxlen=2)
+        for number in range(8):
+            window.append(number)
+            yield window
+
+
+def test_a_deque_is_a_buffer_too(find):
+    found = find("aliased-samples", SlidingWindow, "main", batch_size=4, collate_fn=np.array)
+    assert found.culprits == ["window (in __iter__)"]

@@ -80,6 +80,62 @@ def build():
 """,
         ("return OUT[:]", "return OUT.clone()"),
     ),
+    "dataset-mutated": (
+        """
+class Boxes:
+    def __init__(self):
+        self.records = [{"box": [n + 1, 5]} for n in range(8)]
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        box = self.records[index]["box"]
+        box[1] += box[0]
+        return np.array(box)
+
+def build():
+    return DataLoader(Boxes(), batch_size=2)
+""",
+        ('box = self.records[index]["box"]', 'box = list(self.records[index]["box"])'),
+    ),
+    "dataset-mutated by noise": (
+        """
+class Jittered:
+    def __init__(self):
+        self.points = np.zeros((8, 3))
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        point = self.points[index]
+        point += np.random.normal(size=3)
+        return point
+
+def build():
+    return DataLoader(Jittered(), batch_size=2)
+""",
+        ("point += ", "point = point + "),
+    ),
+    "hang in a retry loop": (
+        """
+class Retries:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        while True:
+            try:
+                return {"label": index}["class"]
+            except KeyError:
+                time.sleep(1)
+
+def build():
+    return DataLoader(Retries())
+""",
+        ('["class"]', '["label"]'),
+    ),
     "slow-shutdown": (
         """
 def start(worker):
@@ -124,7 +180,10 @@ def test_the_script_fails_until_it_is_mended(project, name):
     code, *_ = name.split()
     project.write(HEADER + source, "data.py")
     project.write("from data import build\ndef test_it(dl): dl.check(build)")
-    project.pytest("--dl-start=fork", "--dl-epochs=2", "--dl-repro=out", "--dl-repro-budget=3")
+    # New workers hide a dataset that changes itself.
+    options = {"dataset-mutated": ["--dl-start=main"], "hang": ["--dl-start=main", "--dl-stall=2"]}
+    cell = options.get(code, ["--dl-start=fork"])
+    project.pytest(*cell, "--dl-epochs=2", "--dl-repro=out", "--dl-repro-budget=3")
     (found,) = project.runs[0]["findings"]
     assert (found["code"], found["reproducer"]["verified"]) == (code, True)
     script = project.path / found["reproducer"]["path"]

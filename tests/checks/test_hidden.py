@@ -85,6 +85,22 @@ class GivesUp(Numbers):
         raise RuntimeError("no luck in 3 tries")
 
 
+class LoopsOnAFlag(Numbers):
+    def __getitem__(self, index):
+        sample = None
+        while sample is None:
+            try:
+                sample = decode(index)
+            except OSError:
+                index += 1
+        return sample
+
+
+def test_a_loop_that_ends_on_a_flag_is_a_retry(run):
+    (caveat,) = run(LoopsOnAFlag, "main", batch_size=4).caveats
+    assert "dataset[5]: OSError: the image is truncated" in caveat
+
+
 class BlankInWorkers(Numbers):
     """Its handle works only in the process that opened it."""
 

@@ -10,7 +10,7 @@ from multiprocessing.util import Finalize
 
 import pytest
 from pasting import code_in, editor_fixture, prose_of  # noqa: F401
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 ONE_WORKER, TWO_EPOCHS = {"workers": 1}, {"epochs": 2}
 REPORTER = """
@@ -106,6 +106,43 @@ def test_an_exit_hook_is_named_and_persistent_workers_make_it_a_caveat(run, find
 def test_an_exit_hook_that_ends_in_time_is_a_caveat(run):
     result = run(range(4), "fork", ONE_WORKER, worker_init_fn=upload_at_exit(3))
     assert result.ok and "the exit hook upload" in result.caveats[0]
+
+
+def refresh_token():
+    pass
+
+
+@pytest.mark.slow
+def test_a_timer_is_named_by_its_function(find):
+    def start(worker):
+        threading.Timer(600, refresh_token).start()
+
+    found = find("slow-shutdown", range(4), "fork", ONE_WORKER, worker_init_fn=start)
+    assert "waits to call refresh_token" in found.text
+
+
+class Closes(IterableDataset):
+    def __init__(self, close):
+        self.close = close
+
+    def __iter__(self):
+        try:
+            yield from range(100)
+        finally:
+            if get_worker_info():
+                self.close()
+
+
+def test_a_stream_that_is_cut_short_is_closed_as_its_worker_leaves(find):
+    found = find("worker-crash", Closes(os.abort), "fork", {"batches": 2})
+    assert "while it shut down" in found.text and "self.close()" in found.text
+
+
+@pytest.mark.slow
+def test_a_stream_that_is_slow_to_close_is_named(find):
+    stream = Closes(lambda: upload(60))
+    found = find("slow-shutdown", stream, "fork", {**ONE_WORKER, "batches": 2})
+    assert "in upload" in found.text
 
 
 class SlowThird:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,6 +55,8 @@ def _create_fetcher(
     with tap.starting():
         fetcher = real(kind, dataset, batched, tap.collate, *rest)
     tap.attach_to(fetcher)
+    if reporter.in_worker:
+        reporter.fetcher = fetcher
     return fetcher
 
 
@@ -89,7 +92,8 @@ class _FetchTap:
         self._slot.note_request(None, ())
 
     def attach_to(self, fetcher: Any) -> None:
-        self._fetcher, self._real_fetch = fetcher, fetcher.fetch
+        # With a cycle, a stream's `finally` would not run when torch lets go of the fetcher.
+        self._fetcher, self._real_fetch = weakref.proxy(fetcher), type(fetcher).fetch
         fetcher.fetch = self.fetch
         if (iterator := torch_internals.stream_of(fetcher)) is not None:
             self._stream = NotingStream(iterator, self._samples, self._recorder, self._overwrites)
@@ -109,7 +113,7 @@ class _FetchTap:
         request = self._begin(request)
         try:
             with self._reporting(), self._tracing():
-                data = self._real_fetch(request)
+                data = self._real_fetch(self._fetcher, request)
             self._recorder.add_batch(data)
             self._overwrites.after_collate(data, self._batch)
         finally:

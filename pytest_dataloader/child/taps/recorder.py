@@ -46,11 +46,11 @@ class Recorder:
             self._read_generators(reporter.slot.place)
             # A persistent worker may have missed what `before_epoch` changed.
             may_be_stale = reporter.in_worker and reporter.setup.has_before_epoch
-            if self._record.attributes or (may_be_stale and reporter.slot.epoch == 1):
+            if may_be_stale and reporter.slot.epoch == 1:
                 self._read_attributes()
 
     def _read_attributes(self) -> None:
-        entries = snapshot.take(self._roots, shared=self._record.attributes)
+        entries = snapshot.take(self._roots)
         digests = {path: entry.digest for path, entry in entries.items()}
         shown = {path: entry.shown for path, entry in entries.items()}
         self._reporter.emit(Attributes(self._reporter.slot.place, digests, shown))

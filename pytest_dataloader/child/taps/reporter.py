@@ -45,6 +45,8 @@ class Reporter:
         self.sharing = sharing.Sharing(channel, self.plan, self._report_full)
         #: The user's objects that this process loads from, by name.
         self.roots: dict[str, Any] = {}
+        #: In a worker: the latest pass's fetcher, which is kept until the worker's loop is over.
+        self.fetcher: Any = None
         #: The record of the batch that was made last and is not yet queued.
         self.made: Batch | None = None
         self._stack = os.open(channel.own_path(f"stack-{setup.slot}"), os.O_CREAT | os.O_WRONLY)

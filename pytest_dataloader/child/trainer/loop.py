@@ -18,6 +18,7 @@ from pytest_dataloader.child.trainer.building import Builder
 from pytest_dataloader.child.trainer.callbacks import Callbacks
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
+from pytest_dataloader.child.trainer.rereading import Rereading
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.objects import generators, sources
 from pytest_dataloader.protocol.job import Job
@@ -64,6 +65,7 @@ class Loop:
         """The loaders of a stage take turns, so each has its prefetch full while another runs."""
         passes = self._replayed or (Pass(epoch) for epoch in range(self._settings.epochs))
         last_epoch = None
+        rereading = Rereading(stage[0].cell_loader.roots)
         for number, planned in enumerate(passes):
             for running in stage:
                 if planned.epoch != last_epoch:
@@ -75,6 +77,8 @@ class Loop:
             last_epoch = planned.epoch
             if planned.seed is not None:
                 generators.seed_globals(planned.seed)
+            rereading.rewind(planned.seed)
+            rereading.report_stores()
             if self._experiment.ask_length or self._experiment.count_requests:
                 for running in stage:
                     counting.report(running.outer, running.cell_loader.loader)
@@ -82,6 +86,7 @@ class Loop:
             turns = [self._iterate(running, number) for running in stage]
             for _ in itertools.zip_longest(*turns):
                 pass
+        rereading.report_stores()
 
     def _iterate(self, running: _Running, epoch: int) -> Iterator[None]:
         """One pass, which pauses after its start and after each batch."""

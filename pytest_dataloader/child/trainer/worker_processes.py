@@ -16,7 +16,7 @@ from pytest_dataloader.child.trainer import leftovers, warm_spawn
 from pytest_dataloader.child.worker import worker
 from pytest_dataloader.objects.pickles import find_culprits
 from pytest_dataloader.protocol.lifetimes import WaitedForExit
-from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.setup import ProcessSetup
 
 #: A wait for a worker's exit is told of if it takes longer, and shows progress this often.
@@ -76,16 +76,23 @@ class WorkerProcess(worker.WatchedProcess):
         """torch waits here for a worker to leave. That wait has an end, so it is no hang."""
         if timeout is None:
             return super().join()
+        try:
+            return self._wait(timeout)
+        except RuntimeError:
+            # torch's SIGCHLD handler raised. After a cut that is in a finalizer, and so is lost.
+            current_reporter().emit(Note("death_was_raised", True))
+            raise
+
+    def _wait(self, timeout: float) -> None:
         reporter, began = current_reporter(), time.monotonic()
         super().join(min(timeout, _LONG_WAIT))
         if self.exitcode is not None:
-            return None
+            return
         while self.exitcode is None and (left := began + timeout - time.monotonic()) > 0:
             reporter.slot.ticks += 1
             super().join(min(left, _LONG_WAIT))
         place = reporter.channel.slot(self.setup.slot).place
         reporter.emit(WaitedForExit(place, time.monotonic() - began, self.exitcode is None))
-        return None
 
     def terminate(self) -> None:
         if self.is_alive():

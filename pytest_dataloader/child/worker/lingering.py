@@ -27,12 +27,18 @@ def watch(reporter: Reporter) -> None:
         _thread.start_new_thread(_report, (reporter,))
 
 
+def _timed(thread: threading.Thread) -> str | None:
+    if not isinstance(thread, threading.Timer):
+        return None
+    return getattr(thread.function, "__name__", type(thread.function).__name__)
+
+
 def _report(reporter: Reporter) -> None:
     time.sleep(_SECONDS)
     stacks = {number: stack_of(frame) for number, frame in sys._current_frames().items()}
     main = threading.main_thread()
     others = [
-        ThreadState(thread.name, thread.daemon, stacks.get(thread.ident or 0, ()))
+        ThreadState(thread.name, thread.daemon, stacks.get(thread.ident or 0, ()), _timed(thread))
         for thread in threading.enumerate()
         if thread is not main
     ]

@@ -102,6 +102,8 @@ def _run(setup: ProcessSetup, loop: Callable[[], None]) -> None:
         reporter.report_memory()
         lingering.watch(reporter)
     reporter.slot.enter(Phase.DONE)
+    # This closes a stream that was cut short. What that does is part of the worker's leaving.
+    reporter.fetcher = None
 
 
 def _full_collections() -> int:
