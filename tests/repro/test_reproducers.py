@@ -12,6 +12,7 @@ from pytest_dataloader.repro import layout, privacy
 from pytest_dataloader.repro.shrink import minimal
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+slow = pytest.mark.slow
 
 
 @given(
@@ -137,9 +138,9 @@ def test_a_fault_that_needs_two_samples_keeps_both(project):
     ("call", "start", "kind"),
     [
         ("Blocks(), batch_size=4", "fork", "synthetic"),
-        ("Numbers(), collate_fn=lambda rows: rows", "spawn", "standalone"),
+        pytest.param("Numbers(), collate_fn=lambda rows: rows", "spawn", "standalone", marks=slow),
         ("Stream(sharded=False)", "fork", "standalone"),
-        ("Noisy(), batch_size=4", "fork", "standalone"),
+        pytest.param("Noisy(), batch_size=4", "fork", "standalone", marks=slow),
         ("lambda: Numbers(at=3, fault=segfault)", "fork", "standalone"),
     ],
 )
@@ -157,6 +158,7 @@ def test_the_project_kind_is_the_last_resort(project):
     assert made["kind"] == "project" and "from made_up import check" in text_of(project, made)
 
 
+@slow
 def test_a_flaky_fault_says_how_often(project):
     project.tests("""
         def every_other_run():
@@ -172,6 +174,7 @@ def test_a_flaky_fault_says_how_often(project):
     assert " of 10 runs" in project.runs[0]["findings"][0]["reproducer"]["note"]
 
 
+@slow
 def test_a_script_that_does_not_fail_is_not_verified(project):
     project.tests("""
         def under_pytest():
@@ -186,7 +189,7 @@ def test_a_script_that_does_not_fail_is_not_verified(project):
     result.stdout.fnmatch_lines(["Reproducer: out/*.py (not verified; it did not fail)"])
 
 
-@pytest.mark.slow
+@slow
 def test_a_message_of_2_mb_verifies_and_the_verdict_comes_first(project):
     project.tests("""
         def wordy():
@@ -202,7 +205,7 @@ def test_a_message_of_2_mb_verifies_and_the_verdict_comes_first(project):
     assert all(file.stat().st_size < 20_000 for file in (project.path / "out").iterdir())
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize(
     ("hooks", "sign"),
     [
@@ -226,7 +229,7 @@ def test_a_fault_of_a_hook_is_reproduced_with_that_hook(project, hooks, sign):
     assert status(project, made) == 0
 
 
-@pytest.mark.slow
+@slow
 def test_repeats_that_only_ids_show_are_reproduced_with_sample_id(project):
     source = """
         class Jittered(IterableDataset):
@@ -240,7 +243,7 @@ def test_repeats_that_only_ids_show_are_reproduced_with_sample_id(project):
     assert status(project, made) != 0 and status(project, made, "--workers", "1") == 0
 
 
-@pytest.mark.slow
+@slow
 def test_a_target_keeps_its_arguments(project):
     source = """
         def build(rows: int, split):
@@ -262,7 +265,7 @@ def test_the_example_reproducer_is_current(project):
     assert (EXAMPLES / "reproducer" / fresh.name).read_text() == fresh.read_text()
 
 
-@pytest.mark.slow
+@slow
 def test_cuda_behind_a_question_fails_with_no_gpu_too(project):
     source = """
         def to_best_device(rows):
