@@ -237,3 +237,32 @@ def test_reads_are_found_where_nothing_may_be_mounted(project, elsewhere):
     made = reproduce(project, test, "--dl-repro-data", "--dl-shm-backend=emulated")
     assert made["kind"] == "standalone"
     assert "image file is truncated" in errors_of(hand_over(project, elsewhere))
+
+
+MAPPED = """
+class Mapped(Dataset):
+    def __init__(self, mode):
+        self.rows = np.load("rows.npy", mmap_mode=mode)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return int(self.rows[%s].sum())
+
+def test_it(dl): dl.check(Mapped("r+"))
+"""
+
+
+@slow
+@pytest.mark.parametrize(("rows", "copied"), [("index", []), ("index : index + 2", ["rows.npy"])])
+def test_a_mapped_array_gives_its_row_or_else_its_file(project, elsewhere, rows, copied):
+    table = np.ones((100, 4), order="F")
+    table[41, 2] = np.nan
+    np.save("rows.npy", table)
+    made = reproduce(project, MAPPED % rows, "--dl-repro-data")
+    assert (made["kind"], made["verified"], made["note"]) == ("standalone", True, None)
+    script = hand_over(project, elsewhere)
+    assert "cannot convert float NaN to integer" in errors_of(script)
+    assert files_in(data_beside(script)) == copied
+    assert ("mode='c'" in script.read_text()) == bool(copied)

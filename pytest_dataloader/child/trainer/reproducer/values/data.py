@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from pytest_dataloader.child.trainer.reproducer.syntax import Unwritable
-from pytest_dataloader.child.trainer.reproducer.values import records
+from pytest_dataloader.child.trainer.reproducer.values import mapped, records
 from pytest_dataloader.child.trainer.reproducer.values.writer import ValueWriter
 from pytest_dataloader.objects.graph import is_a, is_array, is_tensor
 
@@ -158,8 +158,8 @@ def _tensor(writer: ValueWriter, tensor: Any, hint: str) -> str:
 
 
 def _array(writer: ValueWriter, array: Any, hint: str) -> str:
-    if type(array).__name__ == "memmap":
-        raise Unwritable("a memory-mapped array")
+    if type(array).__name__ == "memmap" and (opening := mapped.write_map(writer, array)):
+        return opening
     numpy = writer.imported("numpy", alias="np")
     options = f"dtype={str(array.dtype)!r}"
     if array.size <= _MOST_ELEMENTS:
