@@ -65,6 +65,8 @@ class Finding:
     rank: int | None = None
     #: It was raised by `sample_id` or `each_sample`, so the plain loop does not meet it.
     _in_hooks: bool = field(default=False, repr=False)
+    #: It shows only when the ranks are compared with each other.
+    _between_ranks: bool = field(default=False, repr=False)
     _error: ErrorInfo | None = field(default=None, repr=False)
     #: Whether the original traceback of `_error` reached the training loop.
     _reached: bool = field(default=False, repr=False)

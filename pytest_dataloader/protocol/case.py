@@ -29,6 +29,7 @@ class Case:
     thinned: frozenset[str] = frozenset()
     #: Attributes that keep only the rows at these positions, where `order` does not tell which.
     rows: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    world_size: int = 1
 
     @property
     def cell(self) -> Cell:

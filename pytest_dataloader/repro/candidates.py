@@ -22,7 +22,7 @@ from pytest_dataloader.protocol.job import Target
 from pytest_dataloader.protocol.programs import Extract
 from pytest_dataloader.repro import privacy, synthetic
 from pytest_dataloader.repro.data.needs import Needs
-from pytest_dataloader.repro.proofs import hooks, loud, resuming, silent
+from pytest_dataloader.repro.proofs import hooks, loud, ranks, resuming, silent
 from pytest_dataloader.repro.proofs.proof import Proof
 from pytest_dataloader.repro.reduce import Reducer
 from pytest_dataloader.repro.script import Script
@@ -134,7 +134,8 @@ class CandidateWriter:
         secrets = privacy.secrets_in(code)
 
         def write(needs: Needs | None, reads: str) -> str:
-            header = self._header(f"{_contents(draft)} {reads}".rstrip(), draft.folders)
+            contents = f"{_contents(draft)} {reads}".rstrip()
+            header = self._header(contents, draft.folders, script.case.world_size)
             # The docstring is cleaned as text, so that it keeps its layout.
             header = [privacy.clean_text(paragraph, secrets) for paragraph in header]
             return privacy.clean_source(script.text(header, needs), secrets)
@@ -155,6 +156,9 @@ class CandidateWriter:
         source = self._reducer.job.source
         if not (sources.is_function(source) or isinstance(source, Target)):
             styles = tuple(style for style in styles if not style.calls)
+        elif case.world_size > 1:
+            # The objects' state would be that of one rank.
+            styles = tuple(style for style in styles if style.calls)
         # If the source raised, there is no loader to look at.
         builds = bool(self._trace.loaders)
         if not builds:
@@ -170,7 +174,9 @@ class CandidateWriter:
         return _best_first([each for each in drafts if each.records or not each.style.records])
 
     def _proofs(self, case: Case) -> Iterator[Proof]:
-        if self._found._stop:
+        if self._found._between_ranks:
+            yield ranks.proof_of(self._found, self._trace, case)
+        elif self._found._stop:
             yield from resuming.proofs_of(self._found, self._trace, case)
         elif self._reducer.is_silent:
             yield from silent.proofs_of(self._found, self._trace, case)
@@ -195,7 +201,9 @@ class CandidateWriter:
             builds_only=not self._trace.loaders,
         )
 
-    def _header(self, contents: str, folders: tuple[str, ...] = ()) -> list[str]:
+    def _header(
+        self, contents: str, folders: tuple[str, ...] = (), world_size: int = 1
+    ) -> list[str]:
         """The paragraphs of the script's docstring."""
         found = self._found
         lines = []
@@ -209,6 +217,8 @@ class CandidateWriter:
         if folders:
             path = os.pathsep.join(os.path.relpath(folder) for folder in folders)
             lines.append(f"Run it with PYTHONPATH={shlex.quote(path)}")
+        if world_size > 1:
+            lines.append(f"It starts itself under torchrun, as {world_size} ranks on the CPU.")
         lines.append(contents)
         paragraphs = (_summary(found), "\n".join(lines))
         return [privacy.clean_text(text.printable(each)) for each in paragraphs]

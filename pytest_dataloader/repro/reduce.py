@@ -100,6 +100,7 @@ def _whole_case(trace: Trace) -> Case:
         persistent=trace.loader.persistent,
         epochs=settings.epochs,
         batches=None if read_to_the_end else settings.batches,
+        world_size=settings.world_size,
     )
 
 
@@ -125,7 +126,9 @@ class Reducer:
         if not (found._in_hooks or "sample_id" in (found._field or "")):
             self.job = replace(self.job, sample_id=None)
         needs_comparison = found.code in COMPARED and not found.without_workers
-        self.is_silent = bool(found._claim or found._stop) or needs_comparison
+        self.is_silent = (
+            bool(found._claim or found._stop or found._between_ranks) or needs_comparison
+        )
         self.original = _whole_case(self._trace)
         #: The simplest case so far.
         self.case = self.original
@@ -137,7 +140,9 @@ class Reducer:
         return replace(self.job, reduced_to=case, **left_out)
 
     def _settings_for(self, case: Case) -> Settings:
-        return replace(self._settings, epochs=case.epochs, batches=case.batches)
+        return replace(
+            self._settings, epochs=case.epochs, batches=case.batches, world_size=case.world_size
+        )
 
     def run(self, case: Case, program: Program | None = None) -> Trace:
         backend = self._trace.plan.backend if case.workers else None
@@ -146,8 +151,11 @@ class Reducer:
 
     def ask(self, program: Survey | Extract) -> Any:
         """What the program finds in the whole loader. None if that cannot be built again."""
-        plan = Plan(MAIN, replace(self._settings, open_files=None), program=program)
-        return supervise(self.job, plan, FORK, self._quiet()).answer
+        case = program.case if isinstance(program, Extract) else self.case
+        settings = replace(self._settings, open_files=None, world_size=case.world_size)
+        return supervise(
+            self.job, Plan(MAIN, settings, program=program), FORK, self._quiet()
+        ).answer
 
     def _quiet(self) -> Caller:
         def show_trial(_: str) -> None:
@@ -159,6 +167,8 @@ class Reducer:
     def _occurs(self, case: Case) -> bool:
         found = self._fault_of(case)
         if found is None or identity(found) != identity(self._found):
+            return False
+        if found._between_ranks != self._found._between_ranks:
             return False
         return opening_words(found) == opening_words(self._found)
 
@@ -211,8 +221,9 @@ class Reducer:
             self.case = self.original
             return
         self._simplify_cell()
-        if self._found._stop:
-            # The state is made of the loader's class, its sampler and its dataset's attributes.
+        if self._found._stop or self._found._between_ranks:
+            # A saved state, or a rank's share, is made of the loader's class, its sampler and its
+            # dataset's attributes.
             return
         self._try(without=frozenset({"class"}))
         if self._found.code not in MEMORY and not self._trace.loader.stream:
@@ -238,7 +249,10 @@ class Reducer:
     def _simplify_cell(self) -> None:
         if self._found.code == "memory-limit":
             return
-        if self._found.without_workers:
+        for fewer in (1, 2):
+            if fewer < self.case.world_size and self._try(world_size=fewer):
+                break
+        if self._found.without_workers or self._found._between_ranks:
             self._try(workers=0, start="fork", prefetch=USUAL_PREFETCH, persistent=False)
         # Under fork, CUDA fails in another way than under the cell's own method.
         if self.case.workers and self._found.code != "cuda-in-worker":

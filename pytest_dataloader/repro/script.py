@@ -1,5 +1,6 @@
 """Puts a script together from a draft and a proof. `candidates.py` calls it, in the controller.
 
+    the call of torchrun        if the case has several ranks
     enter_working_folder()      from what it needs of the user's data, if anything
     the user's definitions      from the draft
     helpers, peek()             from the proof
@@ -16,7 +17,7 @@ from dataclasses import dataclass, replace
 
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Draft
-from pytest_dataloader.repro import layout
+from pytest_dataloader.repro import group, layout
 from pytest_dataloader.repro.data import prelude
 from pytest_dataloader.repro.data.needs import Needs
 from pytest_dataloader.repro.proofs.proof import Proof
@@ -27,7 +28,7 @@ USUAL_PREFETCH = 2
 _FORK_TIMEOUT = 10
 _TIMEOUT = 20
 #: The script's own top-level names, which give way to the user's.
-_OWN_NAMES = ("load", "main", "peek", "plain", "state", "memory", "everyone")
+_OWN_NAMES = ("load", "main", "peek", "plain", "state", "memory", "everyone", "gather")
 #: What `peek` may name besides its samples. `load` passes these in.
 _PEEKED = ("dataset", "sample_id", "each_sample")
 #: Besides torch, these are seeded if the user's definitions use them.
@@ -56,9 +57,10 @@ class Script:
             self._renamed(self._main_function(options)),
             self._renamed(layout.MAIN_GUARD),
         ]
+        launch = group.launch(self.case.world_size) if self._has_ranks else ""
         if not (needs and needs.moves):
-            return layout.module(header, self._imports(), blocks)
-        blocks = [*prelude.blocks(needs), *map(needs.relocated, blocks)]
+            return layout.module(header, self._imports(), [launch, *blocks])
+        blocks = [launch, *prelude.blocks(needs), *map(needs.relocated, blocks)]
         imports = self._imports() | prelude.IMPORTS
         return layout.module(map(needs.relocated, header), imports, blocks)
 
@@ -67,6 +69,10 @@ class Script:
         for name in self.draft.names.intersection(_OWN_NAMES):
             own_code = re.sub(rf"(?<![\w.\"']){name}(?=\(|, )", f"{name}_", own_code)
         return own_code
+
+    @property
+    def _has_ranks(self) -> bool:
+        return self.case.world_size > 1
 
     @property
     def _peeked(self) -> list[str]:
@@ -82,6 +88,8 @@ class Script:
         imports |= self.draft.imports | self.proof.imports
         if self._needs_watchdog:
             imports.add("import faulthandler")
+        if self._has_ranks:
+            imports |= group.IMPORTS
         if self.builds_only:
             return imports
         if self._peeked:
@@ -109,6 +117,8 @@ class Script:
             lines += layout.indented(self.proof.body)
         else:
             lines += self.proof.body
+        if self._has_ranks:
+            lines = group.around(group.staying(lines) if self.proof.timeout else lines)
         return layout.main_function(self.case.workers, self.case.start, lines, options)
 
     def _load_function(self) -> str:
@@ -119,11 +129,12 @@ class Script:
         return layout.function(self._renamed(signature), lines)
 
     def _seeding(self) -> list[str]:
-        lines = [f"torch.manual_seed({self.seed})"]
+        apart = f" + {group.RANK}" if self.proof.seeds_apart else ""
+        lines = [f"torch.manual_seed({self.seed}{apart})"]
         for module, import_line in _RANDOM_MODULES.items():
             if import_line in self.draft.imports and f"{module}." in self.draft.definitions:
                 # NumPy takes no seed of more than 32 bits.
-                lines.append(f"{module}.seed({self.seed % 2**32})")
+                lines.append(f"{module}.seed({self.seed % 2**32}{apart})")
         return lines
 
     def _loader(self) -> str:
@@ -183,6 +194,7 @@ class Script:
     def _keeping_loop(self, batches: str) -> list[str]:
         if self.proof.measure:
             kept = self.proof.measure.replace("{batches}", batches)
+            kept = kept.replace("{inner}", self.draft.inner)
         elif self.proof.keeps == "batch":
             kept = f"list({batches})"
         else:

@@ -45,4 +45,9 @@ def compare_ranks(
     real: Trace, extra_runs: ExtraRuns, caveats: list[str]
 ) -> Iterator[Finding | None]:
     for rule in (uneven.check, shuffle.check, shares.check, draws.check):
-        yield _unless_evaluating(rule(real, extra_runs, caveats), real, caveats)
+        if found := rule(real, extra_runs, caveats):
+            found._between_ranks = True
+            found.basis, found.surfaced_as = "compared", "no error"
+            # These checks make no run that would show whether the workers matter.
+            found.without_workers = found.without_workers or not real.loader.workers or None
+        yield _unless_evaluating(found, real, caveats)

@@ -244,8 +244,9 @@ class _Comparison:
         )
         if isinstance(self._keys, Ids):
             found.ids = [str(key.value) for key in itertools.islice(at_fault, _MOST_LISTED)]
-        if isinstance(self._keys, Content) and self._keys.fields:
-            found._field = self._keys.fields[0]
+            found._field = "sample_id(sample)"
+        if isinstance(self._keys, Content):
+            found._field = self._keys.fields[0] if self._keys.fields else "sample"
         return found
 
 

@@ -15,7 +15,8 @@ class Proof:
     signs: list[str] = field(default_factory=list)
     #: `load` keeps this expression of each `batch`. With None it returns nothing.
     keeps: str | None = None
-    #: Or `load` keeps this expression of each epoch, in which `{batches}` is what to iterate.
+    #: Or `load` keeps this expression of each epoch, in which `{batches}` is what to iterate
+    #: and `{inner}` is the `DataLoader` in that.
     measure: str | None = None
     #: Or `load` takes a `checkpoint` too, and ends with the lines that this returns. It is given
     #: the lines that seed the generators anew, and those that call `before_epoch`.
@@ -29,6 +30,8 @@ class Proof:
     timeout: bool = False
     #: Reads each batch twice in a row, and the whole order this many times.
     doubled: int = 0
+    #: Each rank gets a seed of its own, so that only the user's code can make them alike.
+    seeds_apart: bool = False
 
     def asserting(self, condition: str, message: str, *, after: str | None = None) -> Proof:
         """Ends the body with an assertion whose failure is the sign of the fault."""

@@ -91,14 +91,16 @@ def _shared_randomness(found: Finding, case: Case, reading: Proof) -> Iterator[P
     if case.order:
         of_samples = replace(reading, doubled=max(1, _COMPARED_PAIRS // len(case.order)))
         yield of_samples.asserting("got[0::2] != got[1::2]", message, after=load)
-    generator = found._generators[0]
+    of_state = replace(states_of(found._generators[0]), doubled=1)
+    yield of_state.asserting("got[0] != got[1]", message, after=load)
+
+
+def states_of(generator: str) -> Proof:
+    """A proof with no body yet, whose `load` returns the generator's state after each fetch."""
     if generator in _GLOBAL_STATES:
         state, imports = _GLOBAL_STATES[generator]
-        helpers = []
-    else:
-        state, imports = f"state({generator})", {"import torch", "import pickle"}
-        helpers = [_STATE]
-    of_state = Proof(
-        keeps="batch", peek=f"return {state}", helpers=helpers, imports=imports, doubled=1
+        return Proof(keeps="batch", peek=f"return {state}", imports=imports)
+    imports = {"import torch", "import pickle"}
+    return Proof(
+        keeps="batch", peek=f"return state({generator})", helpers=[_STATE], imports=imports
     )
-    yield of_state.asserting("got[0] != got[1]", message, after=load)
