@@ -8,7 +8,7 @@ import sys
 
 from pytest_dataloader.report.data import environment
 
-from . import accuracy, scans, soak, speed, trainers
+from . import accuracy, ranks, scans, soak, speed, trainers
 
 BENCHMARKS = {
     "matrix": speed.matrix,
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "startup": speed.startup,
     "huge": speed.huge,
     "scaling": speed.scaling,
+    "ranks": ranks.speed,
     "scan": scans.speed,
     "growth": scans.growth,
     "peaks": accuracy.peaks,

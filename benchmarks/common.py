@@ -11,15 +11,24 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
+
 #: A measurement in words, and whether it meets its target.
 Lines = Iterator[tuple[str, bool]]
 ROOT = Path(__file__).parents[1]
+#: A reaper has this many seconds to clean up after pytest is gone.
+GRACE = 15
 
 
 def seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def tagged_processes(tag: str) -> int:
+    environments = [each.info["environ"] or {} for each in psutil.process_iter(["environ"])]
+    return sum(each.get("SOAK") == tag for each in environments)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Wrong verdicts, and whatever is left behind.
 
 First come 500 cells under xdist with faults mixed in. Then pytest is killed again and again, while
-it reduces a fault or verifies its reproducer.
+it reduces a fault or verifies its reproducer. Last, one of several ranks is killed, or pytest.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import pytest
 
-from .common import ROOT, Lines, project, python
+from . import ranks
+from .common import GRACE, ROOT, Lines, project, python, tagged_processes
 
 TEST = """
 import ctypes, os, random, signal, threading, time
@@ -94,8 +94,6 @@ def test_it(dl):
 MARKS = {"reducing": "r", "verifying": "v"}
 KILLS = 18
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-#: A reaper has this many seconds to clean up after pytest is gone.
-GRACE = 15
 
 
 def _expected(nodeid: str) -> list[str]:
@@ -103,14 +101,10 @@ def _expected(nodeid: str) -> list[str]:
     return [] if code == "ok" else [code]
 
 
-def _processes(tag: str) -> int:
-    environments = [each.info["environ"] or {} for each in psutil.process_iter(["environ"])]
-    return sum(each.get("SOAK") == tag for each in environments)
-
-
 def soak() -> Lines:
     yield from cells()
     yield from kills()
+    yield from ranks.kills()
 
 
 def cells() -> Lines:
@@ -128,7 +122,7 @@ def cells() -> Lines:
     ]
     left = {
         "wrong verdicts": len(wrong),
-        "leaked processes": _processes(tag),
+        "leaked processes": tagged_processes(tag),
         "leaked descriptors": sum(max(0, each[-1] - each[0]) for each in counts),
         "leaked mounts": len(set(mounts.read_text().splitlines()) - mounts_before),
         "leaked files": len(files),
@@ -194,13 +188,13 @@ def _kill(moment: int, delay: float, sent: int) -> tuple[bool, dict[str, int]]:
             time.sleep(delay)
             process.send_signal(sent)
         deadline = time.monotonic() + GRACE
-        while _processes(tag) and time.monotonic() < deadline:
+        while tagged_processes(tag) and time.monotonic() < deadline:
             time.sleep(0.1)
         files = [*os.listdir(temp), *set(os.listdir("/dev/shm")) - shm_before]
         # No output is due before the script has been verified.
         outputs = list(folder.glob("out/*"))
     return process.returncode in (-sent, pytest.ExitCode.INTERRUPTED), {
-        "leaked processes": _processes(tag),
+        "leaked processes": tagged_processes(tag),
         "leaked mounts": len(set(mounts.read_text().splitlines()) - mounts_before),
         "leaked files": len(files),
         "unfinished outputs": len(outputs),

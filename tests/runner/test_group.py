@@ -1,5 +1,6 @@
 """`world_size`: real trainers in one gloo group, which share the container's limits."""
 
+import itertools
 import os
 import time
 
@@ -158,3 +159,33 @@ def test_the_referee_runs_the_group_too(run, source, is_ok):
 def test_ranks_and_world_size_exclude_each_other():
     with pytest.raises(pytest_dataloader.UsageError, match=r"ranks.*world_size|world_size.*ranks"):
         pytest_dataloader.run(ranked.split, ranks=2, world_size=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("forgets_on", [None, 1])
+def test_each_rank_resumes_from_its_own_state(run, forgets_on):
+    def source():
+        loader = Counting(ranked.own_share(), 4)
+        loader.forgets = dist.get_rank() == forgets_on
+        return loader
+
+    findings = run(source, "main", {"world_size": 2, "resume": 2}).findings
+    expected = [] if forgets_on is None else [("resume-mismatch", forgets_on)]
+    assert [(found.code, found.rank) for found in findings] == expected
+
+
+class Counting(DataLoader):
+    given = 0
+
+    def __iter__(self):
+        for batch in itertools.islice(super().__iter__(), self.given, None):
+            self.given += 1
+            yield batch
+        self.given = 0
+
+    def state_dict(self):
+        return {"given": self.given, "rank": dist.get_rank()}
+
+    def load_state_dict(self, state):
+        assert state["rank"] == dist.get_rank()
+        self.given = 0 if self.forgets else state["given"]
