@@ -116,9 +116,10 @@ class ExtraRuns:
         real = self._real.plan
         # A hang here is a finding, so it takes the whole `stall`.
         settings = replace(self._settings, seed=seed, batches=batches, stall=real.settings.stall)
+        plan = replace(real, settings=settings, program=program)
         if alone:
-            return self._supervise(Plan(MAIN, settings, program=program))
-        return self._supervise(replace(real, settings=settings, program=program))
+            plan = Plan(MAIN, settings, program=program)
+        return supervise(self._job, plan, LAUNCHERS[self._real.trainer], self._caller)
 
     def occurs_without_workers(self, found: Finding) -> bool | None:
         """Tries the one batch first, and then the run up to there. None if time ran out."""

@@ -13,11 +13,11 @@ def _multiples(real: Trace) -> list[int]:
 
 
 def _spare_batches(real: Trace) -> int:
-    """A batch sampler evens out whole batches, whose sizes only it knows."""
+    """A batch sampler evens out a last round of batches, whose sizes only it knows."""
     if real.loader.batch_size is not None or not real.loader.batched:
         return 0
     sizes = (len(batch.indices) for rank in real.group for batch in rank.batches)
-    return len(real.others) * max(sizes, default=0)
+    return max(0, len(real.group) * max(sizes, default=0) - 1)
 
 
 def tail(real: Trace) -> int:

@@ -28,6 +28,8 @@ class Wording:
             self._point += f" ({stop.batches:,} into epoch {stop.epoch})"
 
     def _finding(self, sentence: str, rank: int, *parts: str | None, **facts: Any) -> Finding:
+        if self._real.others:
+            facts["rank"] = rank
         return text.finding(
             "resume-mismatch", self._real, sentence, *parts, _stop=self._stop, **facts
         )
@@ -58,7 +60,7 @@ class Wording:
             what, shown = f"raised {error.type}", text.traceback(error)
         return self._finding(
             f"resumed {self._point}, the loader {what}",
-            0,
+            resumed.rank,
             shown,
             fixes.FOR_FAILED_LOAD,
             surfaced_as=text.surfaced(resumed),
