@@ -160,3 +160,10 @@ def test_the_containers_memory_limit(project, cgroup, files, limit):
     for name, value in files.items():
         project.write(value, f"sys/fs/cgroup/{name}")
     assert cgroups.memory_limit(project.path) == limit
+
+
+def test_a_command_whose_every_cell_is_skipped_is_no_pass(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("multiprocessing.get_all_start_methods", lambda: ["spawn"])
+    (tmp_path / "train.py").touch()
+    assert main(["script", "--start=forkserver", str(tmp_path / "train.py")]) == 2
+    assert "every cell was skipped" in capsys.readouterr().err
