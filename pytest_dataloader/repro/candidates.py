@@ -79,7 +79,9 @@ class CandidateWriter:
     def _synthetic(self) -> Iterator[Candidate]:
         whole = self._reducer.case
         smallest = synthetic.smallest_case(self._trace, whole)
-        header = self._header("It holds none of the user's code or data, and reads no file.")
+        contents = "It holds none of the user's code or data, and reads no file."
+        # The script is one process, however many ranks met the fault.
+        header = self._header(replace(whole, world_size=1), contents)
         for case in dict.fromkeys([smallest, whole]):
             source = synthetic.assemble(header, self._trace, case)
             yield Candidate("synthetic", source, _always(source), synthetic.SIGNS, case)
@@ -135,7 +137,7 @@ class CandidateWriter:
 
         def write(needs: Needs | None, reads: str) -> str:
             contents = f"{_contents(draft)} {reads}".rstrip()
-            header = self._header(contents, draft.folders, script.case.world_size)
+            header = self._header(script.case, contents, draft.folders)
             # The docstring is cleaned as text, so that it keeps its layout.
             header = [privacy.clean_text(paragraph, secrets) for paragraph in header]
             return privacy.clean_source(script.text(header, needs), secrets)
@@ -201,14 +203,14 @@ class CandidateWriter:
             builds_only=not self._trace.loaders,
         )
 
-    def _header(
-        self, contents: str, folders: tuple[str, ...] = (), world_size: int = 1
-    ) -> list[str]:
+    def _header(self, case: Case, contents: str, folders: tuple[str, ...] = ()) -> list[str]:
         """The paragraphs of the script's docstring."""
-        found = self._found
+        found = self._reducer.as_met_in(case)
         lines = []
         if found._error and found.code == "traceback-lost":
             lines.append(f"Expected: {found.surfaced_as}")
+        elif found._error and loud.is_worded_by_pytest(found._error):
+            lines.append(f"Expected: {found._error.type}")
         elif found._error:
             lines.append(f"Expected: {text.headline(found._error)}")
         if self._reducer.flaky:
@@ -217,8 +219,8 @@ class CandidateWriter:
         if folders:
             path = os.pathsep.join(os.path.relpath(folder) for folder in folders)
             lines.append(f"Run it with PYTHONPATH={shlex.quote(path)}")
-        if world_size > 1:
-            lines.append(f"It starts itself under torchrun, as {world_size} ranks on the CPU.")
+        if case.world_size > 1:
+            lines.append(f"It starts itself under torchrun, as {case.world_size} ranks on the CPU.")
         lines.append(contents)
         paragraphs = (_summary(found), "\n".join(lines))
         return [privacy.clean_text(text.printable(each)) for each in paragraphs]

@@ -104,6 +104,11 @@ def _whole_case(trace: Trace) -> Case:
     )
 
 
+def _key(case: Case) -> str:
+    """A script leaves out a limit on batches that it does not need."""
+    return repr(replace(case, batches=None))
+
+
 def _regrouped(pairs: list[tuple[int, Request]]) -> tuple[Request, ...]:
     """Makes requests again from pairs of a batch's number and an index."""
     batches: dict[int, list[Request]] = {}
@@ -119,6 +124,8 @@ class Reducer:
         self._deadline = time.monotonic() + self._settings.repro_budget
         #: Whether each case that was tried has the fault, by the case's repr.
         self._known: dict[str, bool] = {}
+        #: How the fault looked in each case that had it, by the case's `_key`.
+        self._met: dict[str, Finding] = {}
         self.job = replace(for_current_loader(examined.job, self._trace), keep=0)
         # A script holds a hook only if the fault rests on it.
         if not found._in_hooks:
@@ -170,7 +177,17 @@ class Reducer:
             return False
         if found._between_ranks != self._found._between_ranks:
             return False
-        return opening_words(found) == opening_words(self._found)
+        if opening_words(found) != opening_words(self._found):
+            return False
+        self._met[_key(case)] = found
+        return True
+
+    def as_met_in(self, case: Case) -> Finding:
+        """With fewer samples or no workers, torch may word the same error in another way."""
+        met = self._met.get(_key(case))
+        if not (met and met._error):
+            return self._found
+        return replace(met, without_workers=self._found.without_workers)
 
     def _fault_of(self, case: Case) -> Finding | None:
         if not self.is_silent:

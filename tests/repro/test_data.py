@@ -155,6 +155,16 @@ def test_a_fault_in_the_data_outlives_the_project(project, elsewhere, fault, abs
 
 
 @slow
+def test_the_header_expects_what_the_script_prints(project):
+    """In a worker, torch words this error in another way than in the script, which has none."""
+    greyscale(Path("data"))
+    test = "def test_it(dl): dl.check(Photos('data'), batch_size=8)"
+    script = project.path / reproduce(project, test, "--dl-start=fork")["path"]
+    (expected,) = re.findall("^Expected: (.*)", script.read_text(), re.M)
+    assert expected in errors_of(script)
+
+
+@slow
 def test_no_data_leaves_unasked_and_the_script_says_what_it_needs(project, elsewhere):
     truncated(Path("data"))
     made = reproduce(project, "def test_it(dl): dl.check(lambda: Photos('data'), batch_size=8)")

@@ -225,6 +225,7 @@ def test_a_fault_of_a_hook_is_reproduced_with_that_hook(project, hooks, sign):
     (made,) = reproducers(project, source, "--dl-start=fork")
     text = text_of(project, made)
     assert sign in text and ("sample_id(" in text) != ("each_sample(" in text)
+    assert "AssertionError: assert " not in text
     (project.path / made["path"]).write_text(text.replace("< 5", "< 50"))
     assert status(project, made) == 0
 
@@ -262,7 +263,10 @@ def test_the_example_reproducer_is_current(project):
         project.write((EXAMPLES / name).read_text(), name)
     project.pytest("--dl-repro=out", "--dl-start=main,fork").assert_outcomes(passed=4)
     (fresh,) = (project.path / "out").glob("*.py")
-    assert (EXAMPLES / "reproducer" / fresh.name).read_text() == fresh.read_text()
+    stored = EXAMPLES / "reproducer" / fresh.name
+    assert stored.read_text() == fresh.read_text()
+    steps = fresh.with_suffix(".md").read_text().split("## ")[1]
+    assert steps in stored.with_suffix(".md").read_text()
 
 
 @slow

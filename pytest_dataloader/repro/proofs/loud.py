@@ -70,10 +70,14 @@ def opening_words(found: Finding) -> str:
     if not error or found.code not in _OWN_ERRORS or error.type == "SystemExit":
         return ""
     words = _PLAIN_WORDS.match(error.message.partition("\n")[0])
-    # pytest words a bare assertion, and plain Python does not.
-    if not words or words[0].startswith("assert "):
+    if not words or is_worded_by_pytest(error):
         return ""
     return words[0].rstrip()
+
+
+def is_worded_by_pytest(error: ErrorInfo) -> bool:
+    """pytest gives a bare assertion a message, and plain Python does not."""
+    return error.type == "AssertionError" and error.message.startswith("assert ")
 
 
 def _memory_limit(trace: Trace) -> Proof:
