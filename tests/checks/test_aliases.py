@@ -164,7 +164,9 @@ def test_a_buffer_is_sound_in_batches_of_one(run, editor):
     assert values_of(result) == [[n] for n in range(8)]
 
 
-@pytest.mark.parametrize("name", ["array", "tensor", "tensor_over_array"])
+@pytest.mark.parametrize(
+    "name", ["array", "tensor", pytest.param("tensor_over_array", marks=pytest.mark.slow)]
+)
 def test_whole_batches_may_share_a_buffer_only_with_no_workers(run, find, editor, name):
     make, fill, view = BUFFERS[name]
     source = REUSES.format(make=make, fill=fill, view=view)

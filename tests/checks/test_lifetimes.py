@@ -240,7 +240,7 @@ def finishes_soon():
     "sampler",
     [
         Starts(manager, keeps=1),
-        Starts(manager, keeps=3),
+        pytest.param(Starts(manager, keeps=3), marks=pytest.mark.slow),
         pytest.param(Starts(finishes_soon), marks=pytest.mark.slow),
     ],
     ids=["replaced", "bounded", "passing"],

@@ -60,7 +60,9 @@ class HalvesShared:
 @pytest.mark.parametrize(
     ("source", "start", "culprit"),
     [
-        (lambda: Halves(torch.ones(4, 2)), "spawn", "dataset.tensors[0]"),
+        pytest.param(
+            lambda: Halves(torch.ones(4, 2)), "spawn", "dataset.tensors[0]", marks=pytest.mark.slow
+        ),
         (HalvesShared, "fork", "dataset.rows"),
     ],
 )
