@@ -60,8 +60,8 @@ def no_loader(trace: Trace) -> Finding:
         "source-error",
         trace,
         "the script ended without iterating a DataLoader, so nothing was checked",
-        "Fix: Give it the arguments that make it train. Loaders in processes that the script "
-        "starts itself are not seen, so have it train in one process.",
+        "Fix: Give it the arguments that make it train. A process that the script starts is seen "
+        "only if it runs the same Python, and keeps PYTHONPATH and the other variables.",
         "A script that resumes from a checkpoint may have found one that an earlier cell wrote, "
         "and so had nothing left to train.",
         surfaced_as="no error",

@@ -40,6 +40,8 @@ _IN_BETWEEN = (
     "child/taps/sharing.py",
     "child/taps/simulated_gpu.py",
     "child/trainer/script.py",
+    "child/trainer/script_follower.py",
+    "compat/child_processes.py",
     "compat/loader_hooks.py",
     "compat/torch_internals.py",
     "objects/builders.py",
@@ -76,9 +78,8 @@ def finding(code: str, trace: Trace, sentence: str, *parts: str | None, **facts:
     where = str(cell_of(trace))
     if trace.loaders and not trace.loader.workers:
         where = "no workers"
-    if trace.others:
+    if (size := trace.plan.settings.world_size) > 1:
         rank = facts.setdefault("rank", trace.rank)
-        size = len(trace.group)
         where += f"; {size} ranks" if rank is None else f"; rank {rank} of {size}"
     made = Finding(code, printable(f"{code}: {sentence} ({where})"), **facts)
     add(made, *parts, *_about_the_loader(trace))
@@ -88,6 +89,8 @@ def finding(code: str, trace: Trace, sentence: str, *parts: str | None, **facts:
 def _about_the_loader(trace: Trace) -> list[str]:
     info, default_start = trace.loader, trace.plan.cell.start
     notes = []
+    if trace.member and trace.member.name and trace.member.size == 1:
+        notes.append(f"This is in {trace.member.name}, which the script started.")
     if info.label:
         notes.append(f"The loader is the source's {info.label}.")
     if info.built_at:

@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.protocol.aliases import Overlap, Overwritten
 from pytest_dataloader.protocol.batches import Batch, ShmFull, ShmUse, TensorInfo
+from pytest_dataloader.protocol.descendants import Member
 from pytest_dataloader.protocol.faults import CudaUse, Failure, Hidden, ProcessState
 from pytest_dataloader.protocol.lifetimes import Alive, Lingering, Started, WaitedForExit
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.progress import Counted, LoaderInfo, Note, PassDone
+from pytest_dataloader.protocol.progress import Counted, LoaderInfo, Note, PassDone, Trained
 from pytest_dataloader.protocol.resuming import Delivered, Saved
 from pytest_dataloader.protocol.samples import (
     Attributes,
@@ -46,6 +47,13 @@ class Trace:
     rank: int = 0
     #: The traces of the other ranks. They have no such list themselves.
     others: list[Trace] = field(default_factory=list)
+    #: What its trainer is, in a script that loads in other processes than its first.
+    member: Member | None = None
+    #: Its trainer has ended, and waits for the reaper so that no other process notices.
+    stays: bool = False
+    #: An extra run could not tell its process from another that has the same loader.
+    has_twin: bool = False
+    trained: list[Trained] = field(default_factory=list)
     #: The loader that was iterated last, or the one at fault.
     current: int = 0
     passes: list[PassDone] = field(default_factory=list)
@@ -211,6 +219,13 @@ class Trace:
                 fullest = max(fullest, running)
         return fullest
 
+    def number_of(self, rank: Trace, loader: int) -> int:
+        """What another rank's loader is called here, or -1. A script's ranks may differ in that."""
+        key = rank.loaders[loader].key if loader in rank.loaders else None
+        if key is None:
+            return loader
+        return next((number for number, info in self.loaders.items() if info.key == key), -1)
+
     def part_of(self, loader: int, epochs: int) -> Trace:
         """This run as one loader saw it, with what was recorded in its first epochs."""
 
@@ -220,7 +235,7 @@ class Trace:
         return replace(
             self,
             current=loader,
-            others=[other.part_of(loader, epochs) for other in self.others],
+            others=[other.part_of(other.number_of(self, loader), epochs) for other in self.others],
             samples=own(self.samples),
             ids=own(self.ids),
             generators=own(self.generators),
@@ -293,6 +308,7 @@ def _weight(use: MemoryUse) -> tuple[bool, int, int]:
 
 _LISTS: dict[type, str] = {
     PassDone: "passes",
+    Trained: "trained",
     ShmFull: "shm_full",
     CudaUse: "cuda",
     Samples: "samples",

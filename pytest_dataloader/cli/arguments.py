@@ -23,7 +23,10 @@ _EXAMPLES = {
         "size data.clips:loader --shm 64M --ranks 8",
         "size --ranks 2 --script train.py -- --lr 0.1",
     ],
-    "script": ["script --shm 64M --batches 20 train.py --lr 0.1"],
+    "script": [
+        "script --shm 64M --batches 20 train.py --lr 0.1",
+        "script --nproc-per-node 2 -m package.train",
+    ],
     "scan": [
         "scan data.py:Photos --arg root=/data/train --bad-files bad.txt",
         "scan train.py:build_loader --journal scan.jsonl",
@@ -67,6 +70,12 @@ def _add_target(command: argparse.ArgumentParser, meaning: str, *, hooks: bool) 
     if hooks:
         for option, does in (("--sample-id", "names a sample"), ("--each-sample", "checks each")):
             command.add_argument(option, metavar="FILE:FUNCTION", help=f"a function that {does}")
+
+
+def _add_launch_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("-m", "--module", action="store_true", help="the script is a module, as for python -m")
+    add("--nproc-per-node", "--nproc_per_node", metavar="N", help="have torchrun start N ranks")
 
 
 def _add_scan_options(command: argparse.ArgumentParser) -> None:
@@ -121,8 +130,10 @@ def parser() -> argparse.ArgumentParser:
     size.add_argument(
         "--script", action="store_true", help="size a whole script; its arguments go after --"
     )
+    _add_launch_options(size)
     _add_settings(size, reports=False)
     script = add("script", "run an unchanged training script in every cell")
+    _add_launch_options(script)
     _add_settings(script, reports=True)
     script.add_argument("path", help="the script; all that follows it is passed on to it")
     script.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")

@@ -6,7 +6,6 @@ Standard output holds the report alone. The runner is imported on use, so that `
 
 from __future__ import annotations
 
-import os
 import sys
 from argparse import Namespace
 from dataclasses import asdict
@@ -19,7 +18,8 @@ from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.output_paths import output_path, refuse_overlap
 from pytest_dataloader.model.result import LoaderFailure
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.job import Job
+from pytest_dataloader.protocol.scripts import script_from
 from pytest_dataloader.report import data, terminal
 from pytest_dataloader.report.progress import status_line
 from pytest_dataloader.report.repeats import Repeats
@@ -39,12 +39,12 @@ def script(args: Namespace) -> int:
     _check_outputs(args)
     settings = settings_of(args)
     with users_output_to_stderr():
-        runs = _run_cells(_script_job(args.path, args.args), args.path, settings, args.repro)
+        runs = _run_cells(_script_job(args.path, args), args.path, settings, args.repro)
     return _report(runs, args)
 
 
-def _script_job(path: str, arguments: list[str]) -> Job:
-    return Job(Script(os.path.abspath(path), tuple(arguments)))
+def _script_job(path: str, args: Namespace) -> Job:
+    return Job(script_from(path, args.args, args.module, args.nproc_per_node))
 
 
 def _check_outputs(args: Namespace) -> None:
@@ -109,7 +109,9 @@ def size(args: Namespace) -> int:
     settings = settings_of(args)
     if args.script and args.arg:
         raise UsageError("--arg is for a function. A script's own arguments go after --")
-    job = _script_job(args.target, args.args) if args.script else job_for(args)
+    if not args.script and (args.module or args.nproc_per_node):
+        raise UsageError("-m and --nproc-per-node are for --script. A function takes --world-size")
+    job = _script_job(args.target, args) if args.script else job_for(args)
     from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.sizing.measure import size_all
 

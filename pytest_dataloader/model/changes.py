@@ -55,6 +55,34 @@ CHANGES = (
     ),
     Change(
         "condition",
+        "child.trainer.script_child:begin",
+        "A new interpreter that a script starts gets the cell's start method, the test's import "
+        "path, and a seed and a hash seed of its own, so that its runs repeat.",
+        "test_world_size_runs_a_module_through_torchrun",
+    ),
+    Change(
+        "condition",
+        "child.trainer.script_follower:Follower._stay",
+        "A script's process that was cut short does not exit, or its launcher would go on.",
+        "test_no_process_saves_a_model_that_was_cut_short",
+        "What the launcher does next is not run, and a caveat says that the run was cut short.",
+    ),
+    Change(
+        "tap",
+        "child.trainer.script_follower:Follower",
+        "Two variables lead a script's processes to a start-up hook. Each then tells of its "
+        "process group, of its own end and of its children's.",
+        "test_helpers_that_a_script_ends_or_forgives_are_no_finding",
+        "A process that loses the variables is not seen. A caveat counts the ranks that were.",
+    ),
+    Change(
+        "tap",
+        "child.trainer.script_training:hear_steps",
+        "In a script's rank, torch's hook for optimizers tells which loaders train the model.",
+        "test_what_healthy_code_does_too_is_a_caveat",
+    ),
+    Change(
+        "condition",
         "objects.generators:seed_globals",
         "`seed` makes a run repeat.",
         "test_the_seed_makes_a_run_repeat",

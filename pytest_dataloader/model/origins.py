@@ -9,13 +9,13 @@ from typing import Literal
 
 Origin = Literal["plugin", "torch", "python", "library", "user"]
 
-_PLUGIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+PLUGIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 
 
 @functools.lru_cache(maxsize=4096)
 def origin_of(file: str) -> Origin:
-    if file.startswith(_PLUGIN):
+    if file.startswith(PLUGIN):
         return "plugin"
     for folder in ("site-packages", "dist-packages"):
         _, found, rest = file.rpartition(f"{os.sep}{folder}{os.sep}")

@@ -109,8 +109,7 @@ def check_job(job: Job) -> None:
     if type(job.keep) is not int or job.keep < 0:
         raise UsageError(f"keep must be a number of batches, such as 2, not {safe_repr(job.keep)}")
     if isinstance(job.source, Script):
-        if not os.path.isfile(job.source.path):
-            raise UsageError(f"there is no script at {job.source.path!r}")
+        _check_script(job.source)
     elif is_function(job.source):
         try:
             inspect.signature(job.source).bind()
@@ -118,6 +117,13 @@ def check_job(job: Job) -> None:
             raise UsageError(f"the source must be {FORMS}, but it is {error}") from None
         except ValueError:  # It is a builtin with no signature.
             pass
+
+
+def _check_script(script: Script) -> None:
+    if script.is_module and not all(map(str.isidentifier, script.path.split("."))):
+        raise UsageError(f"{script.path!r} is not a module's name, such as package.train")
+    if not (script.is_module or os.path.isfile(script.path)):
+        raise UsageError(f"there is no script at {script.path!r}")
 
 
 def length_of(loader: Any) -> int | None:

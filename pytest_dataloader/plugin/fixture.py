@@ -21,6 +21,7 @@ from pytest_dataloader.model.sizing import Sizing
 from pytest_dataloader.plugin.expect import Expectation, Finds, Raises
 from pytest_dataloader.plugin.item_runner import ItemRunner
 from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.scripts import script_from
 
 _DEBUGGABLE = ("dataset-error", "collate-error", "sampler-error", "source-error")
 
@@ -73,10 +74,19 @@ class LoaderFixture:
             Job(source, loader_args, before_epoch, step, keep, sample_id, each_sample)
         )
 
-    def script(self, path: str | os.PathLike[str], *args: object) -> Result:
-        """Runs an unchanged training script in this cell, and fails the test on a finding."""
+    def script(
+        self,
+        path: str | os.PathLike[str],
+        *args: object,
+        module: bool = False,
+        nproc_per_node: int | None = None,
+    ) -> Result:
+        """Runs an unchanged training script in this cell, and fails the test on a finding.
+
+        With `module`, `path` is a module's name. With `nproc_per_node`, torchrun starts it.
+        """
         __tracebackhide__ = True
-        return self._check(Job(Script(os.path.abspath(path), tuple(map(str, args)))))
+        return self._check(Job(script_from(path, args, module, nproc_per_node)))
 
     def size(self, source: Any, **loader_args: Any) -> Sizing:
         """Measures the /dev/shm that the loader needs in this cell."""

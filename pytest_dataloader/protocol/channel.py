@@ -50,6 +50,7 @@ class Slot(ctypes.Structure):
                 "index",
                 "position",  # of the current sample in the request, or -1
                 "steps",  # training steps at which the trainer has waited for the other ranks
+                "group_size",  # of the process group that a script's trainer is in
                 "answered",  # messages from the trainer that it has dealt with
                 "queued",  # results handed to the feeder thread, then pickled, then written
                 "pickled",
@@ -135,8 +136,7 @@ def _is_file(descriptor: int, file: os.stat_result) -> bool:
 class Channel:
     def __init__(self, folder: str, rank: int = 0, others: Iterable[int] = ()) -> None:
         self.folder, self.rank = folder, rank
-        #: The channels of the other ranks. They have no such list themselves.
-        self.others = [Channel(folder, each) for each in others if each != rank]
+        self._others = [Channel(folder, each) for each in others if each != rank]
         self._log = os.open(self.own_path("events"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         descriptor = os.open(self.own_path("board"), os.O_RDWR | os.O_CREAT, 0o600)
         try:
@@ -157,6 +157,15 @@ class Channel:
         return self.path(f"{self.rank}-{name}")
 
     @property
+    def others(self) -> list[Channel]:
+        """The channels of the other ranks. They have no such list themselves."""
+        return self._others
+
+    @property
+    def ranks(self) -> int:
+        return len(self.group)
+
+    @property
     def group(self) -> list[Channel]:
         return [self, *self.others]
 
@@ -167,7 +176,7 @@ class Channel:
         return [self._log, *copies, *(fd for other in self.others for fd in other.descriptors())]
 
     def close(self) -> None:
-        for other in self.others:
+        for other in self._others:
             other.close()
         del self._board
         self._map.close()

@@ -39,7 +39,7 @@ class Container:
         # A fork or an exit during the count shifts every share, and pages then count twice.
         outside = self._outside()
         # Each rank would build its own copy of what the test built, and pin its own batches.
-        inherited, pinned = inherited * len(channel.group), pinned * len(channel.group)
+        inherited, pinned = inherited * channel.ranks, pinned * channel.ranks
         for _ in range(_COUNTS):
             parts = self._parts(channel, outside + self.correction + inherited)
             before, outside = outside, self._outside()

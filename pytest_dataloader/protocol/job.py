@@ -27,10 +27,16 @@ class ScriptLimits:
 class Script:
     """A source that is a whole training script."""
 
+    #: Of its file, or the name of its module.
     path: str
     args: tuple[str, ...] = ()
     #: None takes them from the settings. An extra run must go the way that the first one went.
     limits: ScriptLimits | None = None
+    is_module: bool = False
+    #: With a number, torchrun starts that many of it.
+    nproc_per_node: int | None = None
+    #: Names `only_loader` where several processes have loaders, and number them differently.
+    only_key: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.settings import Settings
@@ -20,6 +20,14 @@ class Plan:
     focus: int | None = None
     #: A reference for several ranks is one trainer that still has a process group.
     is_group_of_one: bool = False
+
+    def with_ranks(self, size: int) -> Plan:
+        """For a script that turns out to have this many. They cannot reach the warm template."""
+        program = self.program
+        if isinstance(program, Train) and size > 1:
+            program = replace(program, record=program.group_record)
+        settings = replace(self.settings, world_size=size, spawn="cold")
+        return replace(self, settings=settings, program=program)
 
     @property
     def in_group(self) -> bool:

@@ -79,6 +79,8 @@ class Train:
     """The training loop, or the whole script. This is the run that gives a cell its verdict."""
 
     record: Record | None = None
+    #: Takes the place of `record` once a script turns out to have ranks.
+    group_record: Record | None = None
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,8 @@ class LoaderInfo:
     #: The user's code behind the dataset has an `except` block that could hide an error.
     may_hide_errors: bool = False
     sampling: Sampling = Sampling()
+    #: In a script: the same for this loader in every rank and every run.
+    key: str | None = None
 
     @property
     def prefetched(self) -> int:
@@ -129,6 +131,16 @@ class PassDone:
     @property
     def is_whole(self) -> bool:
         return not (self.cut_short or self.dropped)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """In a rank of a script, an optimizer took a step during this pass."""
+
+    loader: int
+    epoch: int
+    #: Its model is a replica on every rank, so the ranks are meant to read different data.
+    is_data_parallel: bool
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 from pytest_dataloader.model.places import Place
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.container import Container
+from pytest_dataloader.protocol.descendants import FIRST, ScriptChannel
 from pytest_dataloader.protocol.plan import Plan
 
 
@@ -28,6 +29,8 @@ class ProcessSetup:
     #: The trainer may lack an OpenMP pool that it would have in training.
     lost_openmp: bool = False
     rank: int = 0
+    #: In a script: which of its processes this is, or is a worker of.
+    seat: int = FIRST
     #: Its place on the channel's board.
     slot: int = TRAINER
     place: Place = field(default_factory=Place)
@@ -37,6 +40,8 @@ class ProcessSetup:
     hooks: Any = None
 
     def open_channel(self) -> Channel:
+        if self.in_script:
+            return ScriptChannel(self.folder, self.seat)
         return Channel(self.folder, self.rank, range(self.plan.settings.world_size))
 
 

@@ -25,7 +25,7 @@ from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Record, Train
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.runner import callbacks, results, share
+from pytest_dataloader.runner import callbacks, results, share, torchrun
 from pytest_dataloader.runner.attempt import attempt
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.confirm import confirm
@@ -69,11 +69,10 @@ def examine(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Examine
     __tracebackhide__ = True
     began = time.monotonic()
     sources.check_job(job)
-    if isinstance(job.source, Script) and settings.world_size > 1:
-        raise UsageError("world_size is for a source: a script makes its own process group")
+    job = torchrun.launched_as(job, settings)
     if why := why_unavailable(cell):
         raise UsageError(why)
-    plan = Plan(cell, settings, backend_for(settings), Train(_record_for(cell, settings)))
+    plan = Plan(cell, settings, backend_for(settings), _training(job, cell, settings))
     trace, found = attempt(job, plan, caller)
     for failure in trace.failures:
         if failure.phase == Phase.CALLBACK and not found:
@@ -81,7 +80,10 @@ def examine(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Examine
     caveats = results.caveats_of(trace)
     # The referee goes before the extra runs, which may warm a cache.
     ruling = confirm(job, trace, found, caller) if settings.confirm else None
-    if found:
+    if trace.has_twin:
+        findings = [found] if found else []
+        caveats.append("no samples were compared, since several processes build the same loader")
+    elif found:
         findings = [_explained(found, job, trace, caller)]
         if found.code in settings.ignore and not trace.finished:
             caveats.append(f"the run stopped at an ignored {found.code}")
@@ -98,6 +100,13 @@ def examine(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Examine
     if ruling:
         result.referee = ruling.verdict
     return Examined(job, trace, result)
+
+
+def _training(job: Job, cell: Cell, settings: Settings) -> Train:
+    if not isinstance(job.source, Script):
+        return Train(_record_for(cell, settings))
+    alone, in_group = (replace(settings, world_size=size) for size in (1, 2))
+    return Train(_record_for(cell, alone), _record_for(cell, in_group))
 
 
 def _record_for(cell: Cell, settings: Settings) -> Record | None:

@@ -36,7 +36,9 @@ def for_current_loader(job: Job, trace: Trace) -> Job:
     """The job cut down to the loader that the trace is at, if it has several."""
     has_several = isinstance(job.source, Script) or trace.loader.label
     if has_several and job.only_loader is None:
-        return replace(limited_as(job, trace), only_loader=trace.current)
+        job = replace(limited_as(job, trace), only_loader=trace.current)
+        if trace.member:
+            job = replace(job, source=replace(job.source, only_key=trace.loader.key))
     return job
 
 

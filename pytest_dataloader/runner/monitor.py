@@ -15,7 +15,7 @@ import psutil
 from pytest_dataloader.checks.ranks import blame
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.units import GIB
-from pytest_dataloader.protocol.channel import TRAINER, Channel
+from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.runner.rank_watch import RankWatch
@@ -36,12 +36,16 @@ class Monitor:
         """`traces` has an empty one for each rank."""
         self._channel, self._container = channel, container
         self._plan = traces[0].plan
-        self._ranks = [RankWatch(*each) for each in zip(channel.group, traces, strict=True)]
+        ranks = [RankWatch(*each) for each in zip(channel.group, traces, strict=True)]
+        judged = [each for each in ranks if self._plan.focus in (None, each.trace.rank)]
+        self._begin(ranks, judged, StallClock(judged[0].trace, deadline))
+
+    def _begin(self, ranks: list[RankWatch], judged: list[RankWatch], clock: StallClock) -> None:
+        self._ranks, self._clock = ranks, clock
         #: The ranks whose faults count.
-        self._judged = [each for each in self._ranks if self._plan.focus in (None, each.trace.rank)]
+        self._judged = judged
         #: Those that have met a fault, from the first.
         self._faulty: list[RankWatch] = []
-        self._clock = StallClock(self._judged[0].trace, deadline)
         self._looked_at = self._measure_at = time.monotonic()
         self._fault_at: float | None = None
         self._over_since = 0.0
@@ -49,6 +53,19 @@ class Monitor:
     def read(self) -> None:
         for rank in self._ranks:
             rank.read()
+        self._note_faults()
+
+    @property
+    def delivered(self) -> int:
+        return self._ranks[0].trace.delivered
+
+    def _have_ended(self) -> bool:
+        return all(rank.has_ended for rank in self._judged)
+
+    def _slots(self) -> list[Slot]:
+        return [slot for rank in self._ranks for slot in rank.channel.active().values()]
+
+    def _note_faults(self) -> None:
         for rank in self._judged:
             if (rank.has_failed or rank.has_fault) and rank not in self._faulty:
                 self._faulty.append(rank)
@@ -56,7 +73,7 @@ class Monitor:
     def is_over(self) -> bool:
         self.read()
         now = time.monotonic()
-        if all(rank.has_ended for rank in self._judged):
+        if self._have_ended():
             return True
         # A rank that lost a peer waits for the grace, in which the reaper tells of that one's end.
         if any(rank.has_failed and not blame.lost_a_peer(rank.trace) for rank in self._faulty):
@@ -71,7 +88,7 @@ class Monitor:
 
     def _has_stalled(self, now: float) -> bool:
         """A rank may wait for as long as any other makes progress."""
-        slots = [slot for rank in self._ranks for slot in rank.channel.active().values()]
+        slots = self._slots()
         idle = self._clock.idle_seconds(slots, now)
         if min(idle, now - self._looked_at) > LOOK_SECONDS:
             self._looked_at = now

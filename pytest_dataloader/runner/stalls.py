@@ -27,8 +27,9 @@ _BUSY_SECONDS = 0.02
 
 
 class StallClock:
-    def __init__(self, trace: Trace, deadline: float | None) -> None:
-        self._trace, self._deadline = trace, deadline
+    def __init__(self, trace: Trace, deadline: float | None, of_script: bool = False) -> None:
+        self._of_script = of_script
+        self.trace, self._deadline = trace, deadline
         self._ticks: object = None
         self._cpu_seconds = 0.0
         self._moved_at = self._busy_at = time.monotonic()
@@ -37,26 +38,30 @@ class StallClock:
         """Notes any progress, and returns the time since the last."""
         ticks = [(slot.pid, slot.ticks) for slot in slots]
         if ticks != self._ticks:
-            if _are_warmed(slots) and self._trace.delivered:
-                self._trace.longest_wait = max(self._trace.longest_wait, now - self._moved_at)
+            if _are_warmed(slots) and self.trace.delivered:
+                self.trace.longest_wait = max(self.trace.longest_wait, now - self._moved_at)
             self._ticks = ticks
             self._moved_at = self._busy_at = now
         return now - self._moved_at
 
     def note_processor_use(self, slots: list[Slot], now: float) -> None:
-        if isinstance(self._trace.plan.program, Referee):
+        if isinstance(self.trace.plan.program, Referee):
             # The referee's workers have no slots.
             pids = [pid for slot in slots for pid in (slot.pid, *_descendants(slot.pid))]
         else:
             # A trainer that waits for a batch uses the processor only to poll.
             pids = [slot.pid for slot in slots if slot.phase != Phase.LOOP]
+            if self._of_script:
+                # A launcher only waits, while its ranks import their libraries.
+                starting = (slot.pid for slot in slots if slot.phase == Phase.SOURCE)
+                pids += [pid for parent in starting for pid in _descendants(parent)]
         seconds = sum(map(_cpu_seconds, pids))
         if seconds > self._cpu_seconds + _BUSY_SECONDS:
             self._busy_at = now
         self._cpu_seconds = seconds
 
     def has_stalled(self, slots: list[Slot], now: float) -> bool:
-        stall = self._trace.plan.settings.stall
+        stall = self.trace.plan.settings.stall
         allowance = max(_STARTUP_STALLS * stall, _STARTUP_SECONDS)
         idle, quiet = now - self._moved_at, now - self._busy_at
         if any(slot.phase in _STARTING for slot in slots):
@@ -68,7 +73,7 @@ class StallClock:
             stalled, quiet = idle > stall, idle
         if self._deadline and now > self._deadline:
             # The test's timeout is near, so any wait that is long for this run is taken for a hang.
-            return stalled or quiet > max(LOOK_SECONDS, 2 * self._trace.longest_wait)
+            return stalled or quiet > max(LOOK_SECONDS, 2 * self.trace.longest_wait)
         return stalled
 
 

@@ -17,6 +17,7 @@ from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import MeasureSpeed, Program, Train
+from pytest_dataloader.runner import torchrun
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import backend_for, measure
 
@@ -37,7 +38,7 @@ class SizingRuns:
         __tracebackhide__ = True
         sources.check_job(job)
         quiet = replace(caller, relay_output=False, sizes_overflows=False)
-        return cls(job, settings, backend_for(settings), quiet)
+        return cls(torchrun.launched_as(job, settings), settings, backend_for(settings), quiet)
 
     def forked(self) -> SizingRuns:
         return replace(self, caller=replace(self.caller, usual_trainer="fork"))

@@ -88,6 +88,11 @@ def linger(worker_id):
     threading.Thread(target=time.sleep, args=(3,), daemon=False).start()
 
 
+def ranked_script(*args):
+    path = Path(ranked.__file__).with_name("ranked_script.py")
+    return Script(str(path), ("--launcher=fork", "--same-loaders", "--rows=40", *args))
+
+
 def script(ending):
     Path("train.py").write_text(
         "from torch.utils.data import DataLoader\n"
@@ -419,6 +424,11 @@ RUNS = {
     "ranks_trimmed": run(lambda: ranked.trimmed, RANKS),
     "ranks_seeded_alike": run(lambda: ranked.seeded_alike, RANKS),
     "ranks_left_unseeded": run(lambda: ranked.augmented, RANKS),
+    "script_split": run(lambda: ranked_script("--noise"), MAIN),
+    "script_frozen": run(lambda: ranked_script("--fault=frozen"), MAIN),
+    "script_unsplit": run(lambda: ranked_script("--fault=same", "--epochs=1"), MAIN),
+    "script_uneven": run(lambda: ranked_script("--fault=uneven"), {**MAIN, "stall": 8}),
+    "script_seeded_alike": run(lambda: ranked_script("--fault=seeded", "--noise"), MAIN),
     "stream_inherited_global": run(lambda: rescaled(ScaledStream), **EIGHTS),
 }
 
@@ -483,6 +493,10 @@ CASES = [
     Case("ranks_uneven", "uneven-ranks", "rank 1: 4 batches", "ranks_padded"),
     Case("ranks_split_twice", "missing-samples", "no rank reads 32 samples", "ranks_trimmed"),
     Case("ranks_seeded_alike", "duplicate-randomness", "the ranks draw", "ranks_left_unseeded"),
+    Case("script_frozen", "frozen-shuffle", "loader.sampler.set_epoch(epoch)", "script_split"),
+    Case("script_unsplit", "duplicate-samples", "read the same samples", "script_split"),
+    Case("script_uneven", "uneven-ranks", "rank 1: 3 batches", "script_split"),
+    Case("script_seeded_alike", "duplicate-randomness", "the ranks draw", "script_split"),
     Case("stale", "stale-worker-state", "dataset.epoch: 0 -> 1", "stale_but_unread"),
     Case("copied_generator", "duplicate-randomness", "from dataset.rng", "reseeded"),
     Case("seeded_by_id", "frozen-randomness", "draws of dataset.rng", "reseeded"),

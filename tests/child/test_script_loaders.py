@@ -129,7 +129,8 @@ def test_nothing_is_saved_after_a_cut(dl, script, project, saving):
 @pytest.mark.dataloader(batches=3)
 def test_an_error_that_the_cut_may_have_caused_is_a_caveat(dl, script):
     result = dl.script(script("    assert len(list(DataLoader(range(9), num_workers=1))) == 9"))
-    assert "raised AssertionError after an epoch was cut short" in result.caveats[0]
+    # Whether `list` asks for the length, which brings a caveat of its own, depends on the Python.
+    assert any("raised AssertionError after an epoch was cut" in each for each in result.caveats)
 
 
 @pytest.mark.dataloader(shm="7M")

@@ -21,6 +21,12 @@ def in_collective(state: ProcessState) -> bool:
     return any(frame.file.endswith("distributed_c10d.py") for frame in state.frames)
 
 
+def is_stuck_loading(trace: Trace) -> bool:
+    """And not in the script's own code or in a collective, where it may wait for another rank."""
+    own_code = (Phase.SOURCE, Phase.CALLBACK)
+    return any(state.phase not in own_code and not in_collective(state) for state in trace.stuck)
+
+
 def culprit(traces: Sequence[Trace]) -> Trace:
     """`traces` begins with those that met a fault, in the order in which they did."""
     return min(traces, key=_innocence)

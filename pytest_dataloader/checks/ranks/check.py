@@ -17,7 +17,8 @@ _EVALUATES = re.compile(r"val|test|predict|eval|dev", re.IGNORECASE)
 
 def _is_in_every_rank(real: Trace) -> bool:
     has_loader = all(real.current in rank.loaders for rank in real.group)
-    return bool(real.others and real.plan.record) and has_loader
+    # A script's ranks have checks of their own.
+    return bool(real.others and real.plan.record and not real.member) and has_loader
 
 
 def _evaluates(real: Trace) -> bool:

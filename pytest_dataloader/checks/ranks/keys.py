@@ -103,7 +103,7 @@ class Content(Keys):
 
 def hold_one_dataset(real: Trace, extra_runs: evidence.ExtraRuns) -> bool:
     """Whether an index stands for one record, and for the same one on every rank."""
-    lengths = {rank.dataset_lengths.get(real.current) for rank in real.group}
+    lengths = {rank.dataset_lengths.get(rank.current) for rank in real.group}
     fetches = evidence.fetches(real, 0)
     if real.loader.stream or len(lengths) > 1 or not fetches:
         return False

@@ -22,6 +22,7 @@ from typing import NoReturn
 
 from pytest_dataloader.child.reaper import endings
 from pytest_dataloader.compat import resource_tracker
+from pytest_dataloader.protocol import descendants
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Referee
@@ -44,6 +45,8 @@ def run(
         # Ctrl-C then reaches the test process alone, which ends the run in order.
         os.setsid()
         redirect_output(channel.folder)
+        # The controller may itself be a process of another run.
+        os.environ.pop(descendants.RUN, None)
         processes.adopt_orphans()
         before = resource_tracker.blocks_now()
         if plan.backend == "tmpfs":

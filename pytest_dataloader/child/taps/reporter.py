@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -22,6 +24,7 @@ from pytest_dataloader.objects.graph import walk
 from pytest_dataloader.objects.structure import shared_bytes, tensors_among
 from pytest_dataloader.protocol.batches import Batch, ShmFull
 from pytest_dataloader.protocol.channel import TRAINER, Channel
+from pytest_dataloader.protocol.descendants import FIRST
 from pytest_dataloader.protocol.faults import CudaUse, Failure
 from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.setup import ProcessSetup
@@ -41,6 +44,9 @@ class Reporter:
         self.emit = channel.emit
         self.in_worker = setup.slot != TRAINER
         self.slot = channel.slot(setup.slot)
+        if setup.seat != FIRST and not self.in_worker:
+            # The reaper does this for the trainers that it starts.
+            channel.claim(TRAINER).worker = -1
         self.pid = self.slot.pid = os.getpid()
         self.sharing = sharing.Sharing(channel, self.plan, self._report_full)
         #: The user's objects that this process loads from, by name.
@@ -55,11 +61,17 @@ class Reporter:
         self._held_before: tuple[Holding, ...] = ()
         self.catch_crashes()
         faulthandler.register(DUMP_STACK, self._stack, all_threads=True)
-        if self.plan.memory_limit:
-            signal.signal(REPORT_MEMORY, lambda *_: self.report_memory(explain=True))
         self.hidden_errors = HiddenErrors(self.slot, self.emit)
-        if TRACE_ERRORS:
-            signal.signal(TRACE_ERRORS, self.hidden_errors.on_signal)
+        try:
+            if self.plan.memory_limit:
+                signal.signal(REPORT_MEMORY, lambda *_: self.report_memory(explain=True))
+            if TRACE_ERRORS:
+                signal.signal(TRACE_ERRORS, self.hidden_errors.on_signal)
+        except ValueError:
+            # A script's process may join in a thread that can set no handler. A signal with none
+            # would kill it.
+            for number in filter(None, (REPORT_MEMORY, TRACE_ERRORS)):
+                faulthandler.register(number, self._stack, all_threads=True)
 
     @property
     def descriptors(self) -> list[int]:
@@ -143,22 +155,36 @@ def attach(setup: ProcessSetup) -> bool:
     """Makes this process's reporter. True if the process is new, and has no hooks from a parent."""
     global _current
     inherited = _current
-    _current = Reporter(setup, inherited.channel if inherited else setup.open_channel())
-    cuda.watch(setup.plan.settings.cuda, setup.has_gpu, _note_simulation)
+    has_channel = inherited and inherited.setup.seat == setup.seat
+    _current = Reporter(
+        setup, inherited.channel if inherited and has_channel else setup.open_channel()
+    )
+    if cuda.watcher and cuda.watcher.simulated and cuda.watcher.first_use and not inherited:
+        note_simulation()
+    cuda.watch(setup.plan.settings.cuda, setup.has_gpu, note_simulation)
     if inherited:
         inherited.close()
         return False
     sharing.install(setup.plan, lambda: current_reporter().sharing)
     os._exit = lambda code: current_reporter().exit_with_stack(code)  # type: ignore[assignment]
-    sys.excepthook = _report_uncaught
+    sys.excepthook = functools.partial(_report_uncaught, _hook_to_keep(setup))
     return True
 
 
-def _note_simulation() -> None:
-    current_reporter().emit(Note("cuda_was_simulated", True))
+def note_simulation() -> None:
+    """A process that a script has started tells of it later, if it joins the run."""
+    if _current:
+        _current.emit(Note("cuda_was_simulated", True))
 
 
-def _report_uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+def _hook_to_keep(setup: ProcessSetup) -> Callable[..., object]:
+    """A process that a script has started may have set its own before it joins."""
+    return sys.excepthook if setup.seat != FIRST else sys.__excepthook__
+
+
+def _report_uncaught(
+    show: Callable[..., object], kind: type[BaseException], error: BaseException, traceback: Any
+) -> None:
     """Hears of errors in a spawned worker's start-up, and in multiprocessing's own threads."""
     reporter = current_reporter()
     with contextlib.suppress(Exception):
@@ -167,4 +193,4 @@ def _report_uncaught(kind: type[BaseException], error: BaseException, traceback:
         if booting or failure.descriptors:
             reporter.emit(failure)
             return
-    sys.__excepthook__(kind, error, traceback)
+    show(kind, error, traceback)

@@ -33,7 +33,7 @@ class ShmMeter:
     def note_use_before_loading(self) -> None:
         """Each rank takes an equal part of it as its own."""
         used = self._meter.used() if self._plan.paced else None
-        self._before_loading = (used or 0) // self._plan.settings.world_size
+        self._before_loading = (used or 0) // self._reporter.channel.ranks
 
     def report_base(self, cell_loader: CellLoader) -> None:
         """Tells what is in use besides batches: semaphores, and the dataset's own tensors."""

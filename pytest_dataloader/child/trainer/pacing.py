@@ -10,7 +10,6 @@ from __future__ import annotations
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
@@ -30,7 +29,7 @@ _SHORT_PATIENCE = 2.0
 
 
 class Pacer:
-    """What the passes of all of a trainer's loaders share. It is also a script's `Observer`."""
+    """What the passes of all of a trainer's loaders share."""
 
     def __init__(self, container: Container) -> None:
         self.reporter = current_reporter()
@@ -40,26 +39,8 @@ class Pacer:
         #: The passes that have begun, and have neither ended nor been dropped.
         self.open_passes: list[PacedPass] = []
         self._has_given_up = False
-        self._scripts_loaders: dict[int, CellLoader] = {}
         torch_internals.around_next_index(self._next_index)
         torch_internals.around_reraise(self._reraise)
-
-    def prepare(self, loader: Any, number: int) -> None:
-        """Sets up a script's loader. What its loop holds is measured, where that can be done."""
-        cell_loader = CellLoader(loader, number, default_workers=0)
-        held = 2 if self.reporter.plan.backend == "estimated" else 1
-        cell_loader.info = replace(cell_loader.info, held=held, stage=number)
-        self._scripts_loaders[number] = cell_loader
-
-    def forget(self, number: int) -> None:
-        self._scripts_loaders.pop(number, None)
-
-    def new_pass(self, loader: Any, number: int, epoch: int) -> PacedPass:
-        cell_loader = self._scripts_loaders[number]
-        if self.open_passes:
-            # It runs in the middle of another loader's epoch.
-            cell_loader.info = replace(cell_loader.info, stage=self.open_passes[0].stage)
-        return PacedPass(self, cell_loader, epoch)
 
     def wait_for_prefetch(self) -> None:
         """A worker may itself be waiting for the loop, so this gives up, once and for all."""
@@ -67,15 +48,16 @@ class Pacer:
         patience = plan.settings.stall / 2
         if not plan.paced:
             patience = min(patience, _SHORT_PATIENCE)
-        self._wait(lambda: workers.wait_until_full(patience))
+        self.wait(lambda: workers.wait_until_full(patience))
 
     def wait_for_ranks(self) -> None:
         """Only under a limit, which the ranks share and so must meet at their fullest together."""
         plan, channel = self.reporter.plan, self.reporter.channel
         if plan.paced and channel.others:
-            self._wait(lambda: group.keep_step(channel, plan.settings.stall / 2))
+            self.wait(lambda: group.keep_step(channel, plan.settings.stall / 2))
 
-    def _wait(self, wait: Callable[[], bool]) -> None:
+    def wait(self, wait: Callable[[], bool]) -> None:
+        """`wait` returns False if it gave up, and nothing is waited for after that."""
         if self._has_given_up:
             return
         slot = self.reporter.slot
@@ -122,8 +104,15 @@ class PacedPass:
         self._offsets: dict[str, int] = {}
 
     @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @property
     def stage(self) -> int:
         return self.cell_loader.info.stage
+
+    def _wait_for_ranks(self) -> None:
+        self._pacer.wait_for_ranks()
 
     def _become_current(self) -> None:
         slot = self._reporter.slot
@@ -135,9 +124,9 @@ class PacedPass:
     def start(self, iterate: Callable[[], Any]) -> Any:
         if not self._pacer.shm.has_base:
             # The reading is the whole mount's, so no rank may have begun to load.
-            self._pacer.wait_for_ranks()
+            self._wait_for_ranks()
             self._pacer.shm.note_use_before_loading()
-            self._pacer.wait_for_ranks()
+            self._wait_for_ranks()
         self._become_current()
         self.cell_loader.begin_epoch(self._epoch)
         info = self.cell_loader.info
@@ -192,7 +181,7 @@ class PacedPass:
         waits = self._should_wait()
         if waits:
             self._pacer.wait_for_prefetch()
-            self._pacer.wait_for_ranks()
+            self._wait_for_ranks()
         if self.batches == 1:
             self._pacer.shm.report_base(self.cell_loader)
         shared = self._pacer.shm.report_use(prefetch_is_full=waits)

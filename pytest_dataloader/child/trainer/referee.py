@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import os
 import time
@@ -17,12 +18,14 @@ from typing import Any, NoReturn
 
 import psutil
 
-from pytest_dataloader.child.trainer import conditions, group, script, targets
+from pytest_dataloader.child.trainer import conditions, group, script, script_start, targets
+from pytest_dataloader.child.trainer.script_follower import Follower
 from pytest_dataloader.compat import exit_handlers, loader_hooks, process_state, resource_tracker
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import builders, generators, sources, unpacking
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.protocol.channel import TRAINER, Channel
+from pytest_dataloader.protocol.descendants import FIRST, ScriptChannel
 from pytest_dataloader.protocol.faults import Failure
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
@@ -52,7 +55,9 @@ class PlainPass:
         self.batches = 0
         self._quiet = _QUIET_SECONDS
         self._highest = 0
-        self._keeps_step, self._patience = True, plan.settings.stall / 2
+        # A script's ranks are kept in step by its own collectives.
+        self._keeps_step = not isinstance(channel, ScriptChannel)
+        self._patience = plan.settings.stall / 2
 
     def start(self, iterate: Callable[[], Any]) -> Any:
         self._slot.warmed = False
@@ -108,7 +113,7 @@ class PlainObserver:
     def __init__(self, plan: Plan, channel: Channel) -> None:
         self._plan, self._channel = plan, channel
 
-    def prepare(self, loader: Any, number: int) -> None:
+    def prepare(self, loader: Any, number: int, key: str) -> None:
         conditions.vary(loader, self._plan, default_workers=0)
 
     def forget(self, number: int) -> None:
@@ -122,6 +127,14 @@ class PlainTrainer:
     def __init__(self, job: Job, setup: TrainerSetup) -> None:
         self._job, self._setup, self._plan = job, setup, setup.process.plan
         self._channel = setup.process.open_channel()
+        self._follower: Follower | None = None
+        if setup.process.seat != FIRST:
+            process_state.keep_sockets_in(self._channel.folder)
+            if limit := self._plan.settings.open_files:
+                descriptors.set_limit(limit, descriptors.open_now())
+            slot = self._channel.claim(TRAINER)
+            slot.pid, slot.worker = os.getpid(), -1
+            slot.enter(Phase.SOURCE)
 
     def run(self) -> NoReturn:
         plan, channel, slot = self._plan, self._channel, self._channel.slot(TRAINER)
@@ -135,21 +148,37 @@ class PlainTrainer:
         try:
             if isinstance(self._job.source, Script):
                 generators.seed_globals(plan.settings.seed)
-                observer = PlainObserver(plan, channel)
-                script.Runner(
-                    self._job.source, plan.settings, channel, observer, self._finish
-                ).run()
+                self._run_script(self._job.source)
             else:
                 self._train()
         except UsageError as error:
             channel.emit(Note("refusal", str(error)))
             self._leave()
         except BaseException as error:
-            channel.emit(Note("surfaced", Failure(Phase(slot.phase), describe(error))))
+            self.report(error)
             self._leave()
         if not isinstance(self._job.source, Script):
             exit_handlers.run_programs_handlers()
         self._finish()
+
+    def _run_script(self, source: Script) -> None:
+        follower = Follower(self._setup, functools.partial(PlainTrainer, self._job))
+        runner = follower.seat(self)
+        follower.install()
+        runner.run(lambda: script_start.start(self._job, source, self._setup))
+
+    def runner(self, follower: Follower) -> script.Runner:
+        self._follower = follower
+        source, settings = self._job.source, self._plan.settings
+        observer = PlainObserver(self._plan, self._channel)
+        return script.Runner(source, settings, self._channel, observer, follower, self._finish)
+
+    def become_rank(self, rank: int, size: int) -> None:
+        """Nothing here depends on the rank."""
+
+    def report(self, error: BaseException) -> None:
+        phase = Phase(self._channel.slot(TRAINER).phase)
+        self._channel.emit(Note("surfaced", Failure(phase, describe(error))))
 
     def _train(self) -> None:
         group.join(self._setup)
@@ -211,6 +240,8 @@ class PlainTrainer:
         self._leave()
 
     def _leave(self) -> NoReturn:
+        if self._follower:
+            self._follower.leave()
         self._channel.slot(TRAINER).enter(Phase.DONE)
         flush_streams()
         group.stay(self._channel)

@@ -1,29 +1,26 @@
-"""Runs an unchanged training script as the trainer, and meets each loader that it iterates.
+"""Meets each loader that one process of an unchanged training script iterates.
 
-The trainer and the referee both call `Runner.run`, each with its own `Observer`. Each loader's
-epoch is ended after `batches`, so that the script goes on to its validation. Its model is then half
-trained, so from the first such cut the script is stopped before it changes a file.
+The trainer and the referee each make a `Runner` with their own `Observer`, and the follower's hooks
+call it. Each loader's epoch is ended after `batches`, so that the script goes on to its validation.
+Its model is then half trained, so after a cut the script is stopped before it changes a file.
 """
 
 from __future__ import annotations
 
-import contextlib
-import os
-import runpy
-import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from pytest_dataloader.child.trainer.budget import Account, Budget
 from pytest_dataloader.child.trainer.script_loaders import Observer, Pass, ScriptLoaders, SeenLoader
 from pytest_dataloader.child.trainer.write_guard import WriteGuard
-from pytest_dataloader.compat import loader_hooks
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.objects import builders, sources
 from pytest_dataloader.objects.exceptions import current_stack
 from pytest_dataloader.protocol.channel import Channel
+from pytest_dataloader.protocol.descendants import RUN
 from pytest_dataloader.protocol.job import Script, ScriptLimits
 from pytest_dataloader.protocol.progress import Note
+from pytest_dataloader.system import environment
 
 
 class _EpochCut(StopIteration):
@@ -98,6 +95,13 @@ class _Iterator:
         return batch
 
 
+class Process(Protocol):
+    """What a runner tells the follower of its process."""
+
+    def note_training(self) -> None: ...
+    def remove_loader_hooks(self) -> None: ...
+
+
 class Runner:
     def __init__(
         self,
@@ -105,60 +109,57 @@ class Runner:
         settings: Settings,
         channel: Channel,
         observer: Observer,
+        process: Process,
         finish: Callable[[], NoReturn],
     ) -> None:
-        self._script, self._channel = script, channel
+        self.channel, self._process = channel, process
         self._observer, self._finish = observer, finish
         self._limits = script.limits or ScriptLimits(settings.batches, settings.epochs)
         self.budget = Budget(self._limits)
         self.has_shortened = False
-        self._pid = os.getpid()
+        #: The script has been cut, stopped or taken over, and so has not run as it would have.
+        self.has_interfered = False
         self._loaders = ScriptLoaders(observer)
+        self.note_built = self._loaders.note_built
         self._guard = WriteGuard(channel.folder, self._loaders.any_is_busy, self._stop)
-        self._hooks = contextlib.ExitStack()
-        self._wanted: int | None = None
+        self._wanted: int | str | None = None
 
-    def hand_over(self, number: int, take_over: Callable[[Any], NoReturn]) -> None:
-        """Stops the script where it would iterate this loader, and hands the loader over."""
-        self._wanted, self._take_over = number, take_over
+    def hand_over(self, wanted: int | str, take_over: Callable[[Any], NoReturn]) -> None:
+        """Stops the script where it would iterate the loader of this number or key."""
+        self._wanted, self._take_over = wanted, take_over
 
-    def run(self) -> None:
-        for hook in (
-            builders.noting_builders(self._loaders.note_built),
-            loader_hooks.hooked("__iter__", self._iterate),
-            loader_hooks.hooked("__len__", self._length),
-            # StatefulDataLoader.state_dict() starts the workers through this.
-            loader_hooks.hooked("_get_iterator", self._start_workers),
-        ):
-            self._hooks.enter_context(hook)
-        path = os.path.abspath(self._script.path)
-        sys.argv[:] = [path, *self._script.args]
-        sys.path.insert(0, os.path.dirname(path))
+    def run(self, start: Callable[[], None]) -> None:
+        """In the script's first process."""
         try:
-            runpy.run_path(path, run_name="__main__")
+            start()
         except SystemExit as leaving:
             if leaving.code not in (0, None):
                 raise
         except Exception as error:
-            if isinstance(error, _EpochCut) or isinstance(error.__cause__, _EpochCut):
-                self._stop("ask for more batches")
+            self.stop_if_cut_by(error)
             raise
         finally:
             self._guard.turn_off()
 
+    def stop_if_cut_by(self, error: BaseException) -> None:
+        """Is called when this error has ended the script."""
+        self._guard.turn_off()
+        if isinstance(error, _EpochCut) or isinstance(error.__cause__, _EpochCut):
+            self._stop("ask for more batches")
+
     def _is_scripts_own(self, loader: Any) -> bool:
-        """A worker, or a dataset that is being read, may use a loader too."""
-        in_trainer = os.getpid() == self._pid
-        return in_trainer and sources.is_loader(loader) and not builders.is_fetching()
+        """A dataset that is being read may use a loader too."""
+        return sources.is_loader(loader) and not builders.is_fetching()
 
     def _meet(self, loader: Any) -> SeenLoader | None:
         """None for a call that is to be let through."""
         if not self._is_scripts_own(loader):
             return None
+        self._process.note_training()
         seen = self._loaders.meet(loader)
         return None if seen.is_busy else seen
 
-    def _length(self, loader: Any, real: Callable[[], int]) -> int:
+    def length(self, loader: Any, real: Callable[[], int]) -> int:
         length = real()
         is_long = self._limits.batches is not None and length > self._limits.batches
         return self.shortened(length) if is_long and self._is_scripts_own(loader) else length
@@ -170,18 +171,20 @@ class Runner:
             return length
         if not self.has_shortened:
             self.has_shortened = True
-            self._channel.emit(Note("shortened_lengths", True))
+            self.channel.emit(Note("shortened_lengths", True))
         return batches
 
     def _start(self, loader: Any, seen: SeenLoader, real: Callable[[], Any]) -> tuple[Pass, Any]:
         one_pass = self._observer.new_pass(loader, seen.number, seen.passes)
         seen.is_busy = True
         try:
-            return one_pass, one_pass.start(real)
+            # Workers are no trainers, so the hook must do nothing in them or in what they start.
+            with environment.changed(RUN, None):
+                return one_pass, one_pass.start(real)
         finally:
             seen.is_busy = False
 
-    def _start_workers(self, loader: Any, real: Callable[[], Any]) -> Any:
+    def start_workers(self, loader: Any, real: Callable[[], Any]) -> Any:
         """For workers that start before the script iterates the loader."""
         if not (seen := self._meet(loader)):
             return real()
@@ -189,13 +192,14 @@ class Runner:
         one_pass.drop()
         return iterator
 
-    def _iterate(self, loader: Any, real: Callable[[], Any]) -> Any:
+    def iterate(self, loader: Any, real: Callable[[], Any]) -> Any:
         if builders.is_being_built(loader):
-            return self._start_workers(loader, real)
+            return self.start_workers(loader, real)
         if not (seen := self._meet(loader)):
             return real()
-        if seen.number == self._wanted:
-            self._hooks.close()
+        if self._wanted in (seen.number, seen.key):
+            self.has_interfered = True
+            self._process.remove_loader_hooks()
             self._guard.turn_off()
             self._take_over(loader)
         place = current_stack()
@@ -212,17 +216,19 @@ class Runner:
         return _Iterator(iterator, one_pass, seen, account, self, limit)
 
     def note_cut(self) -> None:
-        self._channel.emit(Note("script_was_cut", True))
+        self.has_interfered = True
+        self.channel.emit(Note("script_was_cut", True))
         self._guard.turn_on()
 
     def _stop(self, deed: str) -> NoReturn:
         """Not by an exception: a `finally` in the script would save a half-trained model."""
+        self.has_interfered = True
         self._guard.turn_off()
-        self._channel.emit(Note("script_was_cut", True))
+        self.channel.emit(Note("script_was_cut", True))
         for place in self._loaders.unread():
             caveat = (
                 f"the loader built at {place} was not reached: the script was stopped where it "
                 f"would {deed}"
             )
-            self._channel.emit(Note("caveats", caveat))
+            self.channel.emit(Note("caveats", caveat))
         self._finish()

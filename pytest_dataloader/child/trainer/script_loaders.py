@@ -5,13 +5,16 @@ No loader is kept alive here, since its persistent workers would live on with it
 
 from __future__ import annotations
 
+import hashlib
 import os
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pytest_dataloader.child.trainer.budget import Account
+from pytest_dataloader.model.places import Frame
 from pytest_dataloader.objects import builders, sources
 
 
@@ -30,7 +33,7 @@ class Pass(Protocol):
 class Observer(Protocol):
     """Sets a script's loaders up for the cell, with taps or without."""
 
-    def prepare(self, loader: Any, number: int) -> None: ...
+    def prepare(self, loader: Any, number: int, key: str) -> None: ...
     def forget(self, number: int) -> None: ...
     def new_pass(self, loader: Any, number: int, epoch: int) -> Pass: ...
 
@@ -38,6 +41,8 @@ class Observer(Protocol):
 @dataclass
 class SeenLoader:
     number: int
+    #: Unlike its number, this does not depend on the loaders that only some ranks have.
+    key: str
     #: By the stack from which the script iterates it.
     accounts: dict[object, Account] = field(default_factory=dict)
     passes: int = 0
@@ -50,6 +55,7 @@ class ScriptLoaders:
         self._observer = observer
         self._seen: dict[int, SeenLoader] = {}
         self._count = 0
+        self._built_by: Counter[str] = Counter()
         self._built: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._datasets_read: set[int] = set()
         #: The accounts of loaders that are gone, by the lines that built them.
@@ -63,13 +69,22 @@ class ScriptLoaders:
         if id(loader) not in self._seen:
             # A script may build a new loader for each epoch, and each goes on where the last ended.
             lines = builders.building_stack(loader), type(loader.dataset)
-            seen = SeenLoader(self._count, self._left_over.pop(lines, {}))
+            seen = SeenLoader(self._count, self._key_for(lines), self._left_over.pop(lines, {}))
             self._seen[id(loader)] = seen
             self._count += 1
             weakref.finalize(loader, self._forget, id(loader), lines).atexit = False
             self._datasets_read.add(id(loader.dataset))
-            self._observer.prepare(loader, seen.number)
+            self._observer.prepare(loader, seen.number, seen.key)
         return self._seen[id(loader)]
+
+    def _key_for(self, lines: tuple[tuple[tuple[Any, ...], ...], type]) -> str:
+        stack, kind = lines
+        # Below the script, a trainer that is a fork has the frames of the test.
+        modules = [n for n, frame in enumerate(stack) if Frame(*frame).function == "<module>"]
+        stack = stack[max(modules, default=0) :]
+        digest = hashlib.sha256(ascii((stack, kind.__qualname__)).encode()).hexdigest()[:16]
+        self._built_by[digest] += 1
+        return f"{digest}-{self._built_by[digest]}"
 
     def _forget(self, key: int, lines: object) -> None:
         seen = self._seen.pop(key)

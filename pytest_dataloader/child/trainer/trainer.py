@@ -3,11 +3,15 @@
 `forked.main` and `fresh.main` call it. It always leaves by `os._exit`, after it has told the
 supervisor that it finished, what it refused, or what error reached the training loop. Any other
 end counts as a crash.
+
+A process that a script starts is already running its code. Its `Follower` makes a trainer for it,
+and never calls `run`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 from collections.abc import Iterator
@@ -22,6 +26,7 @@ from pytest_dataloader.child.trainer import (
     programs,
     repairs,
     script,
+    script_start,
     targets,
     warm_spawn,
     worker_context,
@@ -30,13 +35,17 @@ from pytest_dataloader.child.trainer import (
 from pytest_dataloader.child.trainer.callbacks import CallbackFailed
 from pytest_dataloader.child.trainer.pacing import Pacer
 from pytest_dataloader.child.trainer.referee import PlainObserver
+from pytest_dataloader.child.trainer.script_follower import Follower
+from pytest_dataloader.child.trainer.script_loaders import Observer
+from pytest_dataloader.child.trainer.script_pacing import ScriptObserver
 from pytest_dataloader.compat import exit_handlers, process_state, resource_tracker
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import generators, open_files, sources
+from pytest_dataloader.protocol.descendants import FIRST, RUN
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.setup import TrainerSetup
-from pytest_dataloader.system import descriptors
+from pytest_dataloader.system import descriptors, environment
 from pytest_dataloader.system.shm import emulated
 from pytest_dataloader.system.streams import flush_streams
 
@@ -48,14 +57,21 @@ class Trainer:
         folder = setup.process.folder
         process_state.keep_sockets_in(folder)
         worker_context.skip_main_module()
-        if self._plan.backend == "emulated":
+        # Any other is a process that a script has started, and that joins a run in progress.
+        is_first = setup.process.seat == FIRST
+        if self._plan.backend == "emulated" and is_first:
             emulated.begin(folder)
         if setup.template_socket is not None:
             has_own_mount = self._plan.backend == "tmpfs"
             warm_spawn.use_template(setup.template_socket, has_own_mount)
         join_run(setup.process)
         self._reporter = current_reporter()
-        resource_tracker.stand_in(folder, lambda text: current_reporter().caveat(text))
+        if is_first:
+            resource_tracker.stand_in(folder, lambda text: current_reporter().caveat(text))
+        else:
+            workers.known.clear()
+            self._reporter.slot.enter(Phase.SOURCE)
+        self._follower: Follower | None = None
         self._pacer = Pacer(setup.container)
         if limit := self._plan.settings.open_files:
             users = open_files.held_by(job.source)
@@ -89,18 +105,37 @@ class Trainer:
         program.run(program.build())
 
     def _run_script(self, source: Script) -> None:
-        channel, wanted = self._reporter.channel, self._job.only_loader
-        # The loaders before the wanted one are only got past, so they need no taps.
-        observer = self._pacer if wanted is None else PlainObserver(self._plan, channel)
-        runner = script.Runner(source, self._plan.settings, channel, observer, self._finish)
-        if wanted is not None:
-            runner.hand_over(wanted, self._take_over_from_script)
+        follower = Follower(self._setup, functools.partial(Trainer, self._job))
+        runner = follower.seat(self)
+        follower.install()
         self._begin()
-        runner.run()
+        runner.run(lambda: script_start.start(self._job, source, self._setup))
+
+    def runner(self, follower: Follower) -> script.Runner:
+        self._follower = follower
+        source, channel = self._job.source, self._reporter.channel
+        observer: Observer = ScriptObserver(self._pacer)
+        if self._job.only_loader is not None:
+            # The loaders before the wanted one are only got past, so they need no taps.
+            observer = PlainObserver(self._plan, channel)
+        runner = script.Runner(
+            source, self._plan.settings, channel, observer, follower, self._finish
+        )
+        wanted = self._job.only_loader if self._setup.process.seat == FIRST else None
+        if self._job.only_loader is not None and source.only_key:
+            runner.hand_over(source.only_key, self._take_over_from_script)
+        elif wanted is not None:
+            runner.hand_over(wanted, self._take_over_from_script)
+        return runner
+
+    def become_rank(self, rank: int, size: int) -> None:
+        reporter = self._reporter
+        reporter.plan = self._plan.with_ranks(size)
+        reporter.setup = replace(reporter.setup, plan=reporter.plan, rank=rank)
 
     def _take_over_from_script(self, loader: Any) -> NoReturn:
         self._reporter.emit(Note("restart"))
-        with self._reporting():
+        with self._reporting(), environment.changed(RUN, None):
             job = replace(self._job, only_loader=None)
             program = programs.runner_for(job, self._pacer, built_in_test=False)
             program.run(iter([[sources.Loader(loader, loader)]]))
@@ -117,13 +152,14 @@ class Trainer:
         except CallbackFailed:
             self._leave()
         except BaseException as error:
-            self._report_surfaced(error)
+            self.report(error)
             # `error` keeps the workers alive until here, for the supervisor to look at.
             self._leave()
 
-    def _report_surfaced(self, error: BaseException) -> None:
+    def report(self, error: BaseException) -> None:
         # torch's handler raises for each worker that dies, wherever this process happens to be.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        with contextlib.suppress(ValueError):  # A script may load in another thread.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         workers.report_deaths()
         workers.report_bad_exits()
         failure = self._reporter.failure(self._pacer.phase_of(error), error)
@@ -138,6 +174,8 @@ class Trainer:
         self._leave()
 
     def _leave(self) -> NoReturn:
+        if self._follower:
+            self._follower.leave()
         self._reporter.slot.enter(Phase.DONE)
         flush_streams()
         group.stay(self._reporter.channel)
