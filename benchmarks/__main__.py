@@ -8,7 +8,7 @@ import sys
 
 from pytest_dataloader.report.data import environment
 
-from . import accuracy, ranks, scans, soak, speed, trainers
+from . import accuracy, ranks, scans, soak, speed, trainers, watching
 
 BENCHMARKS = {
     "matrix": speed.matrix,
@@ -20,6 +20,8 @@ BENCHMARKS = {
     "ranks": ranks.speed,
     "scan": scans.speed,
     "growth": scans.growth,
+    "watch": watching.cost,
+    "watch-growth": watching.growth,
     "peaks": accuracy.peaks,
     "edge": accuracy.edge,
     "trainers": trainers.trainers,

@@ -41,7 +41,7 @@ class Photos:
 
 
 @contextlib.contextmanager
-def _folder_of_photos(many: int, size: tuple[int, int]) -> Iterator[str]:
+def folder_of_photos(many: int, size: tuple[int, int]) -> Iterator[str]:
     """Most files are links to the first ones, which spares the disk."""
     with tempfile.TemporaryDirectory() as folder:
         for index in range(_ORIGINALS):
@@ -58,7 +58,7 @@ def _scan_all(photos: Photos) -> None:
 
 
 def _against_plain(many: int, size: tuple[int, int], side: int) -> float:
-    with _folder_of_photos(many, size) as folder:
+    with folder_of_photos(many, size) as folder:
         photos = Photos(folder, many, side)
         loader = DataLoader(photos, batch_size=32, num_workers=_WORKERS)
         return statistics.median(
@@ -93,7 +93,7 @@ def _command(folder: str, many: int) -> tuple[float, int]:
 
 
 def growth() -> Lines:
-    with _folder_of_photos(200_000, (32, 32)) as folder:
+    with folder_of_photos(200_000, (32, 32)) as folder:
         short, long = _command(folder, 20_000), _command(folder, 200_000)
         # Starting the command would flatter the ratio, so the library's time is judged.
         few, all_ = Photos(folder, 20_000, 32), Photos(folder, 200_000, 32)

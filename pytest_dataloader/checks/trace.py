@@ -51,6 +51,8 @@ class Trace:
     member: Member | None = None
     #: Its trainer has ended, and waits for the reaper so that no other process notices.
     stays: bool = False
+    #: When an error ended its trainer, by `time.monotonic()`.
+    failed_at: float | None = None
     #: An extra run could not tell its process from another that has the same loader.
     has_twin: bool = False
     trained: list[Trained] = field(default_factory=list)

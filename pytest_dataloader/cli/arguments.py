@@ -27,6 +27,7 @@ _EXAMPLES = {
         "script --shm 64M --batches 20 train.py --lr 0.1",
         "script --nproc-per-node 2 -m package.train",
     ],
+    "watch": ["watch -- torchrun --nproc-per-node 8 train.py --lr 0.1"],
     "scan": [
         "scan data.py:Photos --arg root=/data/train --bad-files bad.txt",
         "scan train.py:build_loader --journal scan.jsonl",
@@ -98,6 +99,24 @@ def _add_scan_outputs(command: argparse.ArgumentParser) -> None:
     add("--bad-files", metavar="FILE", help="write each file that only bad samples open on a line")
 
 
+def _add_watch(commands: Any) -> None:
+    purpose = "run any command as it is, and diagnose a loader's failure when it comes"
+    watch = commands.add_parser(
+        "watch",
+        help=purpose,
+        description=purpose,
+        epilog=_epilog("watch").replace(_EXIT_CODES, "exit code: the command's own"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = watch.add_argument
+    stall = "a wait for a batch that is told as a hang (default: %(default)s)"
+    add("--stall", metavar="SECONDS", default="300", help=stall)
+    add("--json", metavar="FILE", help="write a JSON report when the command ends")
+    add("--html", metavar="FILE", help="write an HTML report when the command ends")
+    add("words", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="with its own arguments")
+
+
 def parser() -> argparse.ArgumentParser:
     raw = argparse.RawDescriptionHelpFormatter
     top = argparse.ArgumentParser(
@@ -137,6 +156,7 @@ def parser() -> argparse.ArgumentParser:
     _add_settings(script, reports=True)
     script.add_argument("path", help="the script; all that follows it is passed on to it")
     script.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    _add_watch(commands)
     scan = add("scan", "read every sample once, and list all the bad ones")
     _add_target(scan, _TARGET, hooks=True)
     _add_scan_options(scan)

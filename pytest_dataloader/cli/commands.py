@@ -132,6 +132,12 @@ def scan(args: Namespace) -> int:
     return scans.scan(args)
 
 
+def watch(args: Namespace) -> int:
+    from pytest_dataloader.cli import watching
+
+    return watching.watch(args)
+
+
 def merge(args: Namespace) -> int:
     from pytest_dataloader.cli import scans
 

@@ -77,6 +77,13 @@ CHANGES = (
     ),
     Change(
         "tap",
+        "child.trainer.watched:WatchedTrainer",
+        "Under `watch`, a command's trainers and workers get the taps, and no condition.",
+        "test_a_late_error_is_named_and_a_caught_one_is_not",
+        "The taps take over faulthandler, so `watch` prints the stack of a crash itself.",
+    ),
+    Change(
+        "tap",
         "child.trainer.script_training:hear_steps",
         "In a script's rank, torch's hook for optimizers tells which loaders train the model.",
         "test_what_healthy_code_does_too_is_a_caveat",

@@ -21,12 +21,14 @@ from pytest_dataloader.model.places import Frame, Place
 from pytest_dataloader.protocol.faults import Provenance
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.system.descriptors import open_now
+from pytest_dataloader.system.files import punch_hole
 
 SLOTS = 1024
 TRAINER = 0
 _LENGTH = struct.Struct("<I")
 _REQUEST_BYTES = 3900
 _PROVENANCE_BYTES = 4096
+_FORGOTTEN_AT_ONCE = 2**16
 
 
 class Slot(ctypes.Structure):
@@ -147,7 +149,7 @@ class Channel:
         # By address, since a view made by from_buffer would keep the map from closing.
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self._board = _Layout.from_address(address)
-        self._read_to = 0
+        self._read_to = self._forgotten = 0
 
     def path(self, name: str) -> str:
         """Of a file that all ranks share."""
@@ -219,6 +221,17 @@ class Channel:
         # One write, so that neither another process nor a signal handler can split it.
         data = pickle.dumps(event)
         os.write(self._log, _LENGTH.pack(len(data)) + data)
+
+    def forget_received(self) -> None:
+        """Gives back the room of the events that have been read."""
+        if self._read_to < self._forgotten + _FORGOTTEN_AT_ONCE:
+            return
+        if punch_hole(self._log, self._read_to):
+            self._forgotten = self._read_to
+        elif os.fstat(self._log).st_size == self._read_to:
+            # An event that is written between these two lines is lost.
+            os.ftruncate(self._log, 0)
+            self._read_to = self._forgotten = 0
 
     def receive(self) -> Iterator[object]:
         """The events written since the last call."""

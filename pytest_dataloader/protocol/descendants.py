@@ -11,6 +11,8 @@ script's first process. Its parent writes its exit code there, if that is not 0.
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import glob
 import marshal
 import os
 import pickle
@@ -19,14 +21,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_dataloader.model.origins import PLUGIN
-from pytest_dataloader.protocol.channel import TRAINER, Channel
+from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
 
-#: The variable that holds the run's folder. The hook does nothing without it.
+#: The variable that holds the run's folder. The hook does nothing if it is unset or empty.
 RUN = "PYTEST_DATALOADER_RUN"
 #: Says which of its parent's `multiprocessing` children a process is, alike in every run.
 LINEAGE = "PYTEST_DATALOADER_LINEAGE"
 #: The seat of the process that the reaper starts.
 FIRST = 0
+#: For a trainer and as many workers as most have.
+_RESERVED_SLOTS = 64
 _HOOK = os.path.join(PLUGIN, "child", "hook")
 
 
@@ -55,7 +59,7 @@ def invite(folder: str, news: object, paths: Sequence[str], seed: int | None) ->
     with open(os.path.join(folder, "hook"), "wb") as file:
         marshal.dump((sys.prefix, list(paths), seed), file)
     search_path = filter(None, [_HOOK, os.environ.get("PYTHONPATH")])
-    return {RUN: folder, "PYTHONPATH": os.pathsep.join(search_path)}
+    return {RUN: folder, LINEAGE: "", "PYTHONPATH": os.pathsep.join(search_path)}
 
 
 def news_in(folder: str) -> object:
@@ -126,3 +130,29 @@ class ScriptChannel(Channel):
             return []
         trainers = ((other, other.active().get(TRAINER)) for other in self.others)
         return [other for other, slot in trainers if slot and slot.group_size == size]
+
+
+class WatchedChannel(ScriptChannel):
+    """Of a run that is the user's own, and must go on when the disk is full."""
+
+    def __init__(self, folder: str, seat: int) -> None:
+        super().__init__(folder, seat)
+        if hasattr(os, "posix_fallocate"):
+            # Writing to a mapped page for which there is no room would kill the process.
+            with open(self.own_path("board"), "r+b") as board:
+                os.posix_fallocate(board.fileno(), 0, _RESERVED_SLOTS * ctypes.sizeof(Slot))
+
+    @property
+    def others(self) -> list[Channel]:
+        """Nothing is paced or added up across ranks."""
+        return []
+
+    def emit(self, event: object) -> None:
+        with contextlib.suppress(OSError):
+            super().emit(event)
+
+
+def remove_seat(folder: str, seat: int) -> None:
+    for path in [_seat_file(folder, seat), *glob.glob(f"{glob.escape(folder)}/{seat}-*")]:
+        with contextlib.suppress(OSError):
+            os.unlink(path)

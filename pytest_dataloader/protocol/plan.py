@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.protocol.programs import Experiment, Program, Record, Replay, Train
+from pytest_dataloader.protocol.programs import Experiment, Program, Record, Replay, Train, Watch
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,12 @@ class Plan:
     @property
     def paced(self) -> bool:
         """Whether every step waits until the prefetch is full, as it must to check a limit."""
-        return bool(self.shm_limit or self.memory_limit)
+        return bool(self.shm_limit or self.memory_limit) and not self.only_watches
+
+    @property
+    def only_watches(self) -> bool:
+        """The run is the user's own, and `shm` is only the size that its /dev/shm has."""
+        return isinstance(self.program, Watch)
 
     @property
     def warm(self) -> bool:

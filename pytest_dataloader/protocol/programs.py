@@ -94,6 +94,11 @@ class MeasureSpeed:
 
 
 @dataclass(frozen=True)
+class Watch:
+    """A command as it is, for as long as it runs. Nothing is cut, paced, seeded or limited."""
+
+
+@dataclass(frozen=True)
 class Replay:
     """An extra run of one loader. With no `passes` it runs the settings' epochs."""
 
@@ -168,6 +173,7 @@ Program = (
     | Train
     | Referee
     | MeasureSpeed
+    | Watch
     | Replay
     | ListFiles
     | Survey

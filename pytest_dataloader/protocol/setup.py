@@ -9,7 +9,7 @@ from typing import Any
 from pytest_dataloader.model.places import Place
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.container import Container
-from pytest_dataloader.protocol.descendants import FIRST, ScriptChannel
+from pytest_dataloader.protocol.descendants import FIRST, ScriptChannel, WatchedChannel
 from pytest_dataloader.protocol.plan import Plan
 
 
@@ -40,6 +40,8 @@ class ProcessSetup:
     hooks: Any = None
 
     def open_channel(self) -> Channel:
+        if self.plan.only_watches:
+            return WatchedChannel(self.folder, self.seat)
         if self.in_script:
             return ScriptChannel(self.folder, self.seat)
         return Channel(self.folder, self.rank, range(self.plan.settings.world_size))

@@ -16,11 +16,15 @@ _LONGEST_TEMP = 52
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[str]:
-    folder = tempfile.mkdtemp(prefix=_prefix(os.getpid()), dir=_parent())
+    folder = new_folder()
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def new_folder() -> str:
+    return tempfile.mkdtemp(prefix=_prefix(os.getpid()), dir=_parent())
 
 
 def pattern() -> str:

@@ -42,13 +42,16 @@ class RankWatch:
         # In a group a trainer stays when it is done. It has written its last event by then.
         is_done = self.channel.slot(TRAINER).phase == Phase.DONE
         for event in self.channel.receive():
-            if isinstance(event, Exited):
-                self._codes[event.slot] = event.code
-                self.trace.shm_at_exit = event.shm_used or self.trace.shm_at_exit
-            else:
-                self.trace.add(event)
+            self._take(event)
         stays = self.trace.plan.settings.world_size > 1
         self.has_ended = TRAINER in self._codes or (stays and is_done)
+
+    def _take(self, event: object) -> None:
+        if isinstance(event, Exited):
+            self._codes[event.slot] = event.code
+            self.trace.shm_at_exit = event.shm_used or self.trace.shm_at_exit
+        else:
+            self.trace.add(event)
 
     @property
     def has_failed(self) -> bool:

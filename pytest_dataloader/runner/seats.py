@@ -7,6 +7,7 @@ fault, or else the one that loaded most.
 
 from __future__ import annotations
 
+import math
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,12 +47,14 @@ def culprit(candidates: Sequence[SeatWatch]) -> SeatWatch | None:
     return chosen if is_at_fault or trace.stalled_for else None
 
 
-def _only_suffered(seat: SeatWatch) -> tuple[bool, bool, bool]:
+def _only_suffered(seat: SeatWatch) -> tuple[bool, bool, bool, float]:
     """A launcher fails because a rank has, and it ends the other ranks with SIGTERM."""
     trace = seat.trace
     is_launcher = seat.is_first and not seat.is_rank and not trace.failures
     only_waits = bool(trace.stalled_for) and not blame.is_stuck_loading(trace)
-    return only_waits, is_launcher, seat.exit_code == -signal.SIGTERM
+    at = trace.failed_at or seat.died_at or math.inf
+    # A fault that has not ended its trainer yet came before what it led to.
+    return only_waits, is_launcher, seat.exit_code == -signal.SIGTERM, 0 if seat.has_fault else at
 
 
 def busiest(seats: Sequence[SeatWatch]) -> SeatWatch:

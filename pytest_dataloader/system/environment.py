@@ -7,21 +7,19 @@ import os
 from collections.abc import Iterator
 
 
-def _set(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
-
-
 @contextlib.contextmanager
-def changed(name: str, value: str | None) -> Iterator[None]:
-    """None removes the variable."""
-    before = os.environ.get(name)
-    _set(name, value)
+def changed(name: str, value: str) -> Iterator[None]:
+    """Leaves alone a variable that is not set.
+
+    Adding or removing one may move the environment under a native thread that is reading it.
+    """
+    before = os.environ.get(name, value)
+    # Two threads may be here at once, and the later one then finds the change made.
+    if before == value:
+        yield
+        return
+    os.environ[name] = value
     try:
         yield
     finally:
-        # Two threads may be here at once, and the later one then found the change made.
-        if before != value:
-            _set(name, before)
+        os.environ[name] = before

@@ -1,4 +1,4 @@
-"""Writes an output so that a reader finds the old file or the new one, never a part."""
+"""Writes an output whole or not at all, and frees a log that has been read."""
 
 from __future__ import annotations
 
@@ -6,6 +6,11 @@ import contextlib
 import os
 import shutil
 from pathlib import Path
+
+from pytest_dataloader.system import libc
+
+#: FALLOC_FL_KEEP_SIZE and FALLOC_FL_PUNCH_HOLE.
+_PUNCH = 0x01 | 0x02
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -35,3 +40,12 @@ def _is_our_output(file: Path) -> bool:
             if os.path.samestat(os.fstat(descriptor), file.stat()):
                 return True
     return False
+
+
+def punch_hole(descriptor: int, size: int) -> bool:
+    """Frees a file's first bytes, and moves no other. False where the system cannot."""
+    try:
+        libc.call("fallocate", descriptor, _PUNCH, 0, size)
+    except OSError:
+        return False
+    return True

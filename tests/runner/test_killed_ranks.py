@@ -12,8 +12,13 @@ import pytest
 from test_cleanup import tagged, wait_until
 
 SCRIPT = Path(__file__).parents[1] / "ranked_script.py"
+LOCAL = (
+    *("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+    *("--local-addr=127.0.0.1", "--log-dir=logs"),
+)
 COMMANDS = {
     "script": ["script", "--start=fork", "--stall=300", "--nproc-per-node=2", SCRIPT],
+    "watch": ["watch", sys.executable, "-m", "torch.distributed.run", *LOCAL, SCRIPT],
 }
 CASES = [(name, victim) for name in COMMANDS for victim in ("command", "torchrun", "rank")]
 

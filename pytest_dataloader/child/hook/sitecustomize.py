@@ -107,7 +107,7 @@ def _own_seed(seed: int) -> int:
 
 def _fix_hashes(seed: int) -> None:
     """Starts a rank again with a hash seed, so that its sets have one order in all its runs."""
-    is_rank = _LINEAGE in os.environ or "LOCAL_RANK" in os.environ
+    is_rank = os.environ.get(_LINEAGE) or "LOCAL_RANK" in os.environ
     if os.environ.pop(_OWN_HASH_SEED, None):
         del os.environ["PYTHONHASHSEED"]
     elif is_rank and "PYTHONHASHSEED" not in os.environ:

@@ -44,7 +44,9 @@ class CollateTap:
         if not is_stream:
             self._recorder.add_indexed(samples or [data], whole=not samples)
             self._samples.add_indexed(samples, batch)
-        if samples and reporter.in_worker and reporter.plan.shm_limit:
+        # A run that is only watched is not slowed for this, and its first batch stands for all.
+        weighs = reporter.plan.paced or not batch.place.fetch
+        if samples and reporter.in_worker and reporter.plan.shm_limit and weighs:
             _weigh(samples, batch)
         try:
             collated = self._collate(data)

@@ -11,6 +11,7 @@ import multiprocessing.queues
 import queue
 import re
 import select
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -115,6 +116,9 @@ class CountingQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     @staticmethod
     def _on_queue_feeder_error(error: Exception, parcel: Any) -> None:
         reporter = current_reporter()
+        if reporter.plan.only_watches:
+            # The command's output must stay what it would be.
+            traceback.print_exc()
         batch = parcel.batch if isinstance(parcel, _Parcel) else None
         if batch is None:
             reporter.report(Phase.SEND, error)

@@ -192,5 +192,6 @@ def _report_uncaught(
         failure = reporter.failure(Phase.BOOT if booting else Phase.THREAD, error)
         if booting or failure.descriptors:
             reporter.emit(failure)
-            return
+            if not reporter.plan.only_watches:
+                return
     show(kind, error, traceback)

@@ -48,8 +48,9 @@ class Sharing:
         self._paced = plan.paced
         self._emulated = plan.backend == "emulated"
         self.meter = shm.meter_for(plan.backend, channel.folder, channel.pids)
+        is_exact = self._limit and self._paced
         self._turn = threading.RLock()
-        self._lock = os.open(channel.path("lock"), os.O_CREAT) if self._limit else None
+        self._lock = os.open(channel.path("lock"), os.O_CREAT) if is_exact else None
         self._unread = self._highest = 0
         self.overflowed = False
         self._segments: dict[int, _Segment] = {}
@@ -73,7 +74,8 @@ class Sharing:
                 stack.callback(fcntl.flock, self._lock, fcntl.LOCK_UN)
             self.sweep()
             self._unread += pages
-            if self._paced and (not self._emulated or self._unread >= _UNREAD):
+            is_read = not self._emulated or self._unread >= _UNREAD
+            if (self._paced or self._limit) and is_read:
                 self._unread = 0
                 self._check_room(pages)
             if batch := getattr(self.thread, "batch", None):
@@ -101,7 +103,7 @@ class Sharing:
                     self._remember(storage, None, path)
                 return storage
             storage = real(size)
-            if self._limit and size:
+            if self._limit and self._paced and size:
                 # Before torch 2.10 a page is taken only when it is first written.
                 storage.fill_(0)
             return storage

@@ -122,6 +122,8 @@ class Runner:
         self._loaders = ScriptLoaders(observer)
         self.note_built = self._loaders.note_built
         self._guard = WriteGuard(channel.folder, self._loaders.any_is_busy, self._stop)
+        if self._limits.batches is not None:
+            self._guard.wrap_save()
         self._wanted: int | str | None = None
 
     def hand_over(self, wanted: int | str, take_over: Callable[[Any], NoReturn]) -> None:
@@ -179,7 +181,7 @@ class Runner:
         seen.is_busy = True
         try:
             # Workers are no trainers, so the hook must do nothing in them or in what they start.
-            with environment.changed(RUN, None):
+            with environment.changed(RUN, ""):
                 return one_pass, one_pass.start(real)
         finally:
             seen.is_busy = False

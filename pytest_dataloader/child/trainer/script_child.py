@@ -1,4 +1,4 @@
-"""The entry point of a new interpreter that a script has started.
+"""The entry point of a new interpreter that a script, or a watched command, has started.
 
 The start-up hook calls `begin` as soon as the process has imported torch. This sets the cell's
 conditions, and leaves the rest to a `Follower`.
@@ -15,10 +15,8 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from pytest_dataloader.child.taps import cuda, reporter
-from pytest_dataloader.child.trainer import conditions, repairs
-from pytest_dataloader.child.trainer.referee import PlainTrainer
 from pytest_dataloader.child.trainer.script_follower import Follower
-from pytest_dataloader.child.trainer.trainer import Trainer
+from pytest_dataloader.child.trainer.watched import WatchedTrainer
 from pytest_dataloader.compat import resource_tracker
 from pytest_dataloader.objects import generators
 from pytest_dataloader.protocol import descendants
@@ -29,21 +27,33 @@ from pytest_dataloader.protocol.setup import TrainerSetup
 
 def begin(folder: str, seed: int | None, unseeded: Mapping[str, Any]) -> None:
     job, setup = cast(tuple[Job, TrainerSetup], descendants.news_in(folder))
+    if setup.process.plan.only_watches:
+        follower = Follower(setup, WatchedTrainer)
+    else:
+        if seed is not None:
+            _seed(seed, unseeded)
+        follower = _follower_in_a_cell(job, setup)
+    follower.install()
+    follower.hear_of_the_end()
+
+
+def _follower_in_a_cell(job: Job, setup: TrainerSetup) -> Follower:
+    # A command that is only watched would pay for these imports in each of its processes.
+    from pytest_dataloader.child.trainer import conditions, repairs
+    from pytest_dataloader.child.trainer.referee import PlainTrainer
+    from pytest_dataloader.child.trainer.trainer import Trainer
+
     plan = setup.process.plan
     # A child of `multiprocessing` has been told its start method by now.
     conditions.set_default_start(plan, multiprocessing.get_start_method(allow_none=True))
-    resource_tracker.copy_messages(folder, set(), lambda name: None)
-    if seed is not None:
-        _seed(seed, unseeded)
-    is_plain = isinstance(plan.program, Referee)
-    if not is_plain:
-        # The model may go to the GPU before the first loader is built.
-        cuda.watch(plan.settings.cuda, setup.process.has_gpu, reporter.note_simulation)
-        if plan.forced_start:
-            repairs.name_locks(plan)
-    follower = Follower(setup, functools.partial(PlainTrainer if is_plain else Trainer, job))
-    follower.install()
-    follower.hear_of_the_end()
+    resource_tracker.copy_messages(setup.process.folder, set(), lambda name: None)
+    if isinstance(plan.program, Referee):
+        return Follower(setup, functools.partial(PlainTrainer, job))
+    # The model may go to the GPU before the first loader is built.
+    cuda.watch(plan.settings.cuda, setup.process.has_gpu, reporter.note_simulation)
+    if plan.forced_start:
+        repairs.name_locks(plan)
+    return Follower(setup, functools.partial(Trainer, job))
 
 
 def _seed(seed: int, unseeded: Mapping[str, Any]) -> None:

@@ -94,7 +94,7 @@ class Follower:
         return channel
 
     def _join(self) -> bool:
-        """False in a loader's worker, which lacks the variable, and wherever a dataset is read."""
+        """False in a loader's worker, whose variable is empty, and wherever a dataset is read."""
         if self._pid == os.getpid():
             return True
         if os.environ.get(RUN) != self._folder or builders.is_fetching():
@@ -158,7 +158,7 @@ class Follower:
 
     @contextlib.contextmanager
     def _numbering(self) -> Iterator[None]:
-        if RUN not in os.environ:
+        if not os.environ.get(RUN):
             yield
             return
         self._children += 1
@@ -208,10 +208,13 @@ class Follower:
         if error:
             self._runner.stop_if_cut_by(error)
             self._introduce(trains=False)
+            self._channel.emit(Note("failed_at", time.monotonic()))
             self._host.report(error)
         else:
             self._channel.emit(Note("finished", True))
-        if self._runner.has_interfered or (error and self._member.trains):
+        # A rank that has failed stays too, so that the monitor finds its workers as they were.
+        has_failed = error and self._member.trains and not self._setup.process.plan.only_watches
+        if self._runner.has_interfered or has_failed:
             child_processes.remove_error_file()
             self._stay()
         self._channel.slot(TRAINER).enter(Phase.DONE)

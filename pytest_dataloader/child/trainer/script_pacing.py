@@ -68,7 +68,15 @@ class ScriptObserver:
         if open_passes := self._pacer.open_passes:
             # It runs in the middle of another loader's epoch.
             cell_loader.info = replace(cell_loader.info, stage=open_passes[0].stage)
+        if self._reporter.plan.only_watches:
+            return _WatchedPass(self._pacer, cell_loader, epoch)
         return _ScriptPass(self._pacer, cell_loader, epoch)
+
+
+class _WatchedPass(PacedPass):
+    def hold(self) -> None:
+        if self.batches == 1 and not self.epoch:
+            self._pacer.shm.report_base(self.cell_loader)
 
 
 class _ScriptPass(PacedPass):

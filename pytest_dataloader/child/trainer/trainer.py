@@ -135,7 +135,7 @@ class Trainer:
 
     def _take_over_from_script(self, loader: Any) -> NoReturn:
         self._reporter.emit(Note("restart"))
-        with self._reporting(), environment.changed(RUN, None):
+        with self._reporting(), environment.changed(RUN, ""):
             job = replace(self._job, only_loader=None)
             program = programs.runner_for(job, self._pacer, built_in_test=False)
             program.run(iter([[sources.Loader(loader, loader)]]))

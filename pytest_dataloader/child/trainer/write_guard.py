@@ -28,12 +28,14 @@ class WriteGuard:
     def __init__(
         self, folder: str, is_loading: Callable[[], bool], stop: Callable[[str], None]
     ) -> None:
-        """Must be made before the script begins, which may take `save` out of torch by name."""
         self._spared = ("/dev/", "/proc/", folder + os.sep)
         self._is_loading, self._stop = is_loading, stop
         self._pid = os.getpid()
         self._new_files: set[str] = set()
         self._is_on = self._is_listening = False
+
+    def wrap_save(self) -> None:
+        """Must be called before the script begins, which may take `save` out of torch by name."""
         real_save = torch.save
 
         @functools.wraps(real_save)

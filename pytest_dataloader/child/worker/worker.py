@@ -40,7 +40,7 @@ def boot(setup: ProcessSetup) -> None:
     join_run(setup)
     if limit := setup.plan.settings.open_files:
         descriptors.set_limit(limit, own=current_reporter().descriptors)
-    if setup.in_script:
+    if setup.in_script and not setup.plan.only_watches:
         _stop_unguarded_script()
 
 
@@ -94,6 +94,8 @@ def _run(setup: ProcessSetup, loop: Callable[[], None]) -> None:
     except SystemExit:
         raise
     except BaseException:
+        if reporter.plan.only_watches:
+            raise
         # A tap has reported the error, and its traceback would show only the plugin's frames.
         sys.exit(1)
     if setup.start == "fork":
