@@ -25,6 +25,8 @@ from pytest_dataloader.watching.seat import WatchedSeat
 _AFTER_FAILURE = 5.0
 #: After a fault that leaves the loop waiting, this long with no progress is a hang.
 _AFTER_FAULT = 10.0
+#: A longer gap between two looks means that the whole job was suspended, which is no stall.
+_SUSPENDED = 5.0
 #: This many processes are remembered after their end.
 _MOST_ENDED = 16
 _OWN_CODE = (Phase.SOURCE, Phase.CALLBACK, Phase.DONE)
@@ -37,6 +39,7 @@ class WatchMonitor:
         #: For each running group, by its first seat: its ticks, and since when they have stood.
         self._progress: dict[int, tuple[object, float]] = {}
         self._failed_at: float | None = None
+        self._looked_at = time.monotonic()
         #: Of the processes that are no longer remembered.
         self._earlier_batches = self._earlier_trainers = 0
 
@@ -57,6 +60,11 @@ class WatchMonitor:
         """The trace of each failure or stall that is ready to be judged."""
         self._read()
         now = time.monotonic()
+        before, self._looked_at = self._looked_at, now
+        if now - before > _SUSPENDED:
+            self._progress = {
+                key: (ticks, since + now - before) for key, (ticks, since) in self._progress.items()
+            }
         if has_ended:
             for seat in self._seats.values():
                 seat.wait_for_code()

@@ -13,7 +13,7 @@ from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.protocol.batches import ShmFull
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.faults import Failure
-from pytest_dataloader.protocol.progress import Exited, LoaderInfo, Note
+from pytest_dataloader.protocol.progress import Exited, LoaderInfo, Note, PassDone
 from pytest_dataloader.runner.seat_watch import SeatWatch
 
 #: Of the passes, the loaders and the faults, only this many of the last are kept.
@@ -28,6 +28,8 @@ class WatchedSeat(SeatWatch):
         #: It has been part of a failure that was reported.
         self.is_reported = False
         self._given: Counter[int] = Counter()
+        #: The loaders whose pass has ended or has raised, since the last batch.
+        self._left: set[int] = set()
         #: Each fault, with its loader and the batches that this had given.
         self._faults: list[tuple[Failure | ShmFull | Exited, int, int]] = []
 
@@ -48,11 +50,18 @@ class WatchedSeat(SeatWatch):
                 self.batches += 1
                 self._given[event.value] += 1
                 trace.reraised, trace.died_leaving = 0, []
-                self._forget(self._is_past)
+                left, self._left = self._left - {event.value}, set()
+                self._forget(lambda loader, given: loader in left or self._is_past(loader, given))
+            case PassDone():
+                self._left.add(event.loader)
+            case Note(kind="reraised"):
+                self._left.add(trace.current)
         super()._take(event)
 
     def _note_fault(self, event: Failure | ShmFull | Exited) -> None:
         loader = event.place.loader if isinstance(event, Failure) else self.trace.current
+        if isinstance(event, Failure) and event.place.worker < 0:
+            self._left.add(loader)
         self._faults.append((event, loader, self._given[loader]))
         if len(self._faults) > _KEPT:
             self._drop(self._faults.pop(0)[0])

@@ -23,7 +23,8 @@ def finding_of(trace: Trace) -> Finding | None:
     for state in trace.crashed:
         if state.worker < 0 and (state.phase in _OWN_CODE or state.code in _ASKED):
             return _of_ranks(trace)
-    if trace.surfaced and trace.surfaced.phase in _OWN_CODE and not trace.crashed:
+    was_met = trace.reraised or trace.crashed or any(f.place.worker < 0 for f in trace.failures)
+    if trace.surfaced and trace.surfaced.phase in _OWN_CODE and not was_met:
         # The workers' errors are in batches that the loop never came to.
         trace = replace(trace, failures=[], shm_full=[])
     found = _cause(trace)

@@ -76,7 +76,7 @@ LATE = """
     print(sitecustomize.MINE, torch.initial_seed() != 0)
     with contextlib.suppress(ZeroDivisionError):
         list(DataLoader(Numbers(at=1, fault=lambda: 1 / 0), num_workers=1))
-    for batch in DataLoader(Numbers(2000, at=1500, fault=missing), num_workers=1):
+    for batch in DataLoader(Numbers(2000, at=1500, fault=missing), 4, num_workers=1):
         pass
 """
 
@@ -88,13 +88,24 @@ def test_a_late_error_is_named_and_a_caught_one_is_not(project, script, monkeypa
     assert (done.returncode, done.stdout) == (1, "mine True\n")
     assert done.stderr.index("Traceback") < done.stderr.index("dataset-error: dataset[1500]")
     (run,) = json.loads((project.path / "report.json").read_text())["runs"]
-    assert run["batches"] == 1501 and [each["indices"] for each in run["findings"]] == [[1500]]
+    assert run["batches"] == 1 + 1500 // 4
+    assert [each["indices"] for each in run["findings"]] == [[1500]]
 
 
 FAILURES = {
     "prefetched": (
         "for _ in DataLoader(Numbers(at=1, fault=missing), num_workers=1): time.sleep(1); [][0]",
         "loading is not at fault: the training process raised IndexError",
+    ),
+    "caught long ago": (
+        "with contextlib.suppress(OSError): list(DataLoader(Numbers(at=1, fault=missing)))\n"
+        "    list(DataLoader(Numbers(), num_workers=1)), [][0]",
+        "loading is not at fault: the training process raised IndexError",
+    ),
+    "replaced": (
+        "with contextlib.suppress(OSError): list(DataLoader(Numbers(at=1, fault=missing)))\n"
+        "    raise SystemExit(1)",
+        "traceback-lost: dataset[1] raised FileNotFoundError",
     ),
     "crash": (
         "list(DataLoader(Numbers(at=5, fault=segfault), num_workers=2))",

@@ -135,6 +135,8 @@ class Follower:
 
     def note_training(self) -> None:
         """Is called when this process has joined a group, and when it is about to load."""
+        # The script has caught any exit that it began before.
+        self._exit = None
         self._introduce(trains=True)
 
     def _introduce(self, trains: bool) -> None:
