@@ -37,6 +37,7 @@ nav:
       - settings.md
       - commands.md
       - scan.md
+      - profile.md
       - findings.md
       - output.md
       - how-it-runs.md

@@ -8,7 +8,7 @@ import sys
 
 from pytest_dataloader.report.data import environment
 
-from . import accuracy, ranks, scans, soak, speed, trainers, watching
+from . import accuracy, profiles, ranks, scans, soak, speed, trainers, watching
 
 BENCHMARKS = {
     "matrix": speed.matrix,
@@ -22,6 +22,8 @@ BENCHMARKS = {
     "growth": scans.growth,
     "watch": watching.cost,
     "watch-growth": watching.growth,
+    "profile": profiles.choices,
+    "profile-wait": profiles.waits,
     "peaks": accuracy.peaks,
     "edge": accuracy.edge,
     "trainers": trainers.trainers,

@@ -133,7 +133,9 @@ class Trace:
 
     steps: list[bytes] = field(default_factory=list)
     kept: list[bytes] = field(default_factory=list)
-    #: What a `Survey` or an `Extract` found, or what a scan kept out of its journal.
+    #: A few words for the status line, where a count of batches would say little.
+    doing: str | None = None
+    #: What a `Survey`, an `Extract` or a `Tune` found, or what a scan kept out of its journal.
     answer: Any = None
     #: In a `ListFiles` run: each path that was opened, and whether for writing.
     opened: list[tuple[str, bool]] = field(default_factory=list)

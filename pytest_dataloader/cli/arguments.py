@@ -32,6 +32,7 @@ _EXAMPLES = {
         "scan data.py:Photos --arg root=/data/train --bad-files bad.txt",
         "scan train.py:build_loader --journal scan.jsonl",
     ],
+    "profile": ["profile train.py:build_loader --step-ms 120 --shm 2G --html profile.html"],
     "merge": ["merge scan.*-of-8.jsonl --csv bad.csv"],
     "doctor": ["doctor"],
     "compare": ["compare torch21.json torch213.json --markdown"],
@@ -99,6 +100,19 @@ def _add_scan_outputs(command: argparse.ArgumentParser) -> None:
     add("--bad-files", metavar="FILE", help="write each file that only bad samples open on a line")
 
 
+def _add_profile_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--step-ms", metavar="MS", default="0", help="the time of a training step (default: 0)")
+    add("--seconds", metavar="SECONDS", default="1.5", help="time for each setting (default: 1.5)")
+    add("--workers", metavar="N[,N]", help="worker counts to time (default: a search)")
+    add("--prefetch", metavar="N[,N]", help="prefetch factors to time (default: a search)")
+    add("--start", metavar="METHOD", help="how workers start (default: the code's own, or fork)")
+    for name in ("shm", "memory", "held", "stall", "seed", "ignore"):
+        form, meaning = HELP[name]
+        add(option_name(name), metavar=form, help=meaning)
+    add("--html", metavar="FILE", help="write an HTML report")
+
+
 def _add_watch(commands: Any) -> None:
     purpose = "run any command as it is, and diagnose a loader's failure when it comes"
     watch = commands.add_parser(
@@ -164,6 +178,9 @@ def parser() -> argparse.ArgumentParser:
     merge = add("merge", "give the result of a scan from the journals of its shards")
     merge.add_argument("journals", nargs="+", type=Path, metavar="JOURNAL")
     _add_scan_outputs(merge)
+    profile = add("profile", "learn where loading time goes, and how many workers are worth having")
+    _add_target(profile, _TARGET, hooks=False)
+    _add_profile_options(profile)
     add("doctor", "describe this machine, ready to paste into a bug report")
     compare = add("compare", "compare JSON reports, each with the one before it")
     compare.add_argument("reports", nargs="+", type=Path, metavar="FILE", help="oldest first")

@@ -21,7 +21,7 @@ from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.scripts import script_from
 from pytest_dataloader.report import data, terminal
-from pytest_dataloader.report.progress import status_line
+from pytest_dataloader.report.progress import status_line_or_log
 from pytest_dataloader.report.repeats import Repeats
 
 
@@ -64,7 +64,7 @@ def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> l
         if why := why_unavailable(cell):
             print(f"skipped {cell.id}: {why}", file=sys.stderr)
             continue
-        with status_line(STDERR, cell.id) as progress:
+        with status_line_or_log(STDERR, cell.id) as progress:
             caller = Caller(progress=progress, usual_trainer="fresh")
             examined = examine(job, cell, settings, caller)
             if repro:
@@ -116,7 +116,7 @@ def size(args: Namespace) -> int:
     from pytest_dataloader.sizing.measure import size_all
 
     try:
-        with users_output_to_stderr(), status_line(STDERR, "sizing") as progress:
+        with users_output_to_stderr(), status_line_or_log(STDERR, "sizing") as progress:
             sizing = size_all(job, settings, Caller(progress=progress, usual_trainer="fresh"))
     except LoaderFailure as failure:
         document = data.document([data.run_of(failure.result, args.target, settings.ranks)])
@@ -130,6 +130,12 @@ def scan(args: Namespace) -> int:
     from pytest_dataloader.cli import scans
 
     return scans.scan(args)
+
+
+def profile(args: Namespace) -> int:
+    from pytest_dataloader.cli import profiles
+
+    return profiles.profile(args)
 
 
 def watch(args: Namespace) -> int:

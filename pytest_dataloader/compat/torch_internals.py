@@ -163,6 +163,10 @@ def shut_down_own_workers(iterator: Any) -> bool:
     return True
 
 
+def dataset_of(iterator: Any) -> Any:
+    return getattr(iterator, "_dataset", None)
+
+
 def is_iterator(value: Any) -> bool:
     return _ITERATOR is not None and issubclass(type(value), _ITERATOR)
 

@@ -456,6 +456,14 @@ CHANGES = (
     ),
     Change(
         "experiment",
+        "child.trainer.profile.profiler:Profiler",
+        "`profile` varies the workers of one loader, and at last does a worker's work in the "
+        "trainer, which py-spy may read.",
+        "test_a_planted_bottleneck_is_named",
+        "The settings that it advises are checked in a run of their own.",
+    ),
+    Change(
+        "experiment",
         "objects.pickles:find_culprits",
         "After pickling has failed, each object is pickled alone.",
         "test_every_unpicklable_object_is_named",

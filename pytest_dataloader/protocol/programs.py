@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from pytest_dataloader.protocol.case import Case
 from pytest_dataloader.protocol.drafts import Style
+from pytest_dataloader.protocol.timings import Room
 
 #: What the sampler yields for one batch: a list of indices, or one index with batch_size=None.
 Request = Any
@@ -84,8 +85,23 @@ class Train:
 
 
 @dataclass(frozen=True)
-class Referee:
-    """The same loop with no taps. It needs a fresh trainer."""
+class Untapped:
+    """A program whose workers have nothing of ours in them. It needs a fresh trainer."""
+
+
+@dataclass(frozen=True)
+class Referee(Untapped):
+    """The training loop again, as plain torch."""
+
+
+@dataclass(frozen=True)
+class Tune(Untapped):
+    """Times the first loader under several settings, and answers with `Timings`."""
+
+    room: Room
+    #: The time for which each setting is read, and that of the training step.
+    seconds: float
+    step_seconds: float
 
 
 @dataclass(frozen=True)
@@ -172,6 +188,7 @@ Program = (
     ReadAll
     | Train
     | Referee
+    | Tune
     | MeasureSpeed
     | Watch
     | Replay

@@ -1,4 +1,4 @@
-"""A status line for long work. It shows only on a terminal, and leaves nothing behind."""
+"""A status line for long work. On a terminal it leaves nothing behind."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 2.0, 0.25
+#: Where no status line can be drawn, as in a CI log, a line is printed this often.
+LOG_SECONDS = 15.0
 
 
 @contextlib.contextmanager
@@ -33,3 +35,19 @@ def status_line(descriptor: int | None, label: str) -> Iterator[Callable[[str], 
     finally:
         if drawn:
             draw("")
+
+
+@contextlib.contextmanager
+def status_line_or_log(descriptor: int, label: str) -> Iterator[Callable[[str], None]]:
+    """For a command, which would otherwise seem to hang in a pipe."""
+    began = time.monotonic()
+    due = began + LOG_SECONDS
+
+    def log(state: str) -> None:
+        nonlocal due
+        if (now := time.monotonic()) > due:
+            due = now + LOG_SECONDS
+            os.write(descriptor, f"{label}: {state}, {now - began:.0f} s\n".encode())
+
+    with status_line(descriptor, label) as show:
+        yield show or log

@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable
 
 from pytest_dataloader.model.result import Finding
-
-#: Where no status line can be drawn, as in a CI log, a line is printed this often.
-_LINE_SECONDS = 15.0
+from pytest_dataloader.report.progress import LOG_SECONDS
 
 
 class Announcer:
@@ -16,7 +14,7 @@ class Announcer:
         """`say` prints a line that stays. `show` redraws the status line, if there is one."""
         self._say, self._show = say, show
         self._began = time.monotonic()
-        self._due = self._began + _LINE_SECONDS
+        self._due = self._began + LOG_SECONDS
 
     def verdict(self, found: Finding) -> None:
         headline, _, _ = found.text.partition("\n")
@@ -26,5 +24,5 @@ class Announcer:
         if self._show:
             self._show(state)
         elif (now := time.monotonic()) > self._due:
-            self._due = now + _LINE_SECONDS
+            self._due = now + LOG_SECONDS
             self._say(f"{state}, {now - self._began:.0f} s")

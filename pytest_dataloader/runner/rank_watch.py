@@ -15,7 +15,7 @@ from pytest_dataloader.objects import handlers
 from pytest_dataloader.protocol import signals
 from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
 from pytest_dataloader.protocol.faults import ProcessState
-from pytest_dataloader.protocol.programs import Referee
+from pytest_dataloader.protocol.programs import Untapped
 from pytest_dataloader.protocol.progress import Exited, Phase
 from pytest_dataloader.system import processes
 
@@ -88,7 +88,7 @@ class RankWatch:
                 trace.crashed.append(self._state(number, slot, code))
         timed_out = trace.surfaced and "DataLoader timed out" in trace.surfaced.error.message
         # The referee's processes have no taps to answer with.
-        has_taps = not isinstance(trace.plan.program, Referee)
+        has_taps = not isinstance(trace.plan.program, Untapped)
         if has_taps and (trace.stalled_for or timed_out):
             self._ask_for_stacks(slots)
             self._ask_for_hidden_errors(slots)

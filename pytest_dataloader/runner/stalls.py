@@ -12,7 +12,7 @@ import psutil
 
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.protocol.channel import Slot
-from pytest_dataloader.protocol.programs import Referee
+from pytest_dataloader.protocol.programs import Untapped
 from pytest_dataloader.protocol.progress import Phase
 
 _STARTING = (Phase.BOOT, Phase.SOURCE, Phase.START)
@@ -45,7 +45,7 @@ class StallClock:
         return now - self._moved_at
 
     def note_processor_use(self, slots: list[Slot], now: float) -> None:
-        if isinstance(self.trace.plan.program, Referee):
+        if isinstance(self.trace.plan.program, Untapped):
             # The referee's workers have no slots.
             pids = [pid for slot in slots for pid in (slot.pid, *_descendants(slot.pid))]
         else:

@@ -61,7 +61,8 @@ def supervise(job: Job, plan: Plan, launcher: Launcher, caller: Caller) -> Trace
                 relay.pass_on()
             if caller.progress:
                 delivered = monitor.delivered
-                caller.progress(f"batch {delivered}" if delivered else "starting")
+                state = f"batch {delivered}" if delivered else "starting"
+                caller.progress(traces[0].doing or state)
         trace = monitor.conclude()
         for relay in relays:
             relay.pass_on()

@@ -16,7 +16,7 @@ import psutil
 from pytest_dataloader.system import libc
 from pytest_dataloader.system.streams import flush_streams
 
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER, _SET_TRACER = 1, 36, 0x59616D61
 _leaving: list[int] = []
 
 
@@ -27,6 +27,11 @@ def _prctl(option: int, value: int) -> None:
 
 def adopt_orphans() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def let_children_read_memory() -> None:
+    """Many distributions otherwise let a process read only the memory of its own descendants."""
+    _prctl(_SET_TRACER, os.getpid())
 
 
 def die_with_parent() -> None:

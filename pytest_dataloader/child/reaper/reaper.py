@@ -25,7 +25,7 @@ from pytest_dataloader.compat import resource_tracker
 from pytest_dataloader.protocol import descendants
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.programs import Referee
+from pytest_dataloader.protocol.programs import Untapped
 from pytest_dataloader.protocol.progress import Exited, Note
 from pytest_dataloader.system import processes
 from pytest_dataloader.system.shm import tmpfs
@@ -66,7 +66,7 @@ def run(
         try:
             if trainers:
                 # The referee's workers have no slots, so they are looked for.
-                unlisted = processes.descendants() if isinstance(plan.program, Referee) else []
+                unlisted = processes.descendants() if isinstance(plan.program, Untapped) else []
                 endings.end_descendants(*trainers)
                 endings.remove_torch_segments([*channel.all_pids(), *(p.pid for p in unlisted)])
                 resource_tracker.play_back(channel.folder, before)

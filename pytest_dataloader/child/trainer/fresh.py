@@ -17,7 +17,7 @@ from pytest_dataloader.child.trainer import conditions, group, referee, repairs
 from pytest_dataloader.child.trainer.trainer import Trainer
 from pytest_dataloader.compat import process_state
 from pytest_dataloader.protocol.job import Job
-from pytest_dataloader.protocol.programs import Referee
+from pytest_dataloader.protocol.programs import Referee, Tune
 from pytest_dataloader.protocol.progress import Note
 from pytest_dataloader.protocol.setup import TrainerSetup
 from pytest_dataloader.system.interpreter import make_importable, python_command
@@ -59,6 +59,11 @@ def main(path: str, rank: int) -> NoReturn:
         multiprocessing.set_start_method(job.surroundings.chosen_start, force=True)
     if isinstance(plan.program, Referee):
         referee.PlainTrainer(job, setup).run()
+    if isinstance(plan.program, Tune):
+        # Few runs need this, and every fresh trainer would pay for its import.
+        from pytest_dataloader.child.trainer.profile.profiler import Profiler
+
+        Profiler(job, setup).run()
     if plan.forced_start:
         repairs.name_locks(plan)
     Trainer(job, setup).run()

@@ -181,6 +181,10 @@ class PlainTrainer:
         self._channel.emit(Note("surfaced", Failure(phase, describe(error))))
 
     def _train(self) -> None:
+        for stage in self._stages():
+            self._run_stage(stage)
+
+    def _stages(self) -> Iterator[list[sources.Loader]]:
         group.join(self._setup)
         job, plan = targets.resolved(self._job), self._plan
         generators.seed_globals(plan.settings.seed)
@@ -201,7 +205,7 @@ class PlainTrainer:
             started.clear()
             if not stage:
                 return
-            self._run_stage(stage)
+            yield stage
 
     def _run_stage(self, stage: list[sources.Loader]) -> None:
         for loader in stage:

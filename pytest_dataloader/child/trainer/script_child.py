@@ -21,7 +21,7 @@ from pytest_dataloader.compat import resource_tracker
 from pytest_dataloader.objects import generators
 from pytest_dataloader.protocol import descendants
 from pytest_dataloader.protocol.job import Job
-from pytest_dataloader.protocol.programs import Referee
+from pytest_dataloader.protocol.programs import Untapped
 from pytest_dataloader.protocol.setup import TrainerSetup
 
 
@@ -47,7 +47,7 @@ def _follower_in_a_cell(job: Job, setup: TrainerSetup) -> Follower:
     # A child of `multiprocessing` has been told its start method by now.
     conditions.set_default_start(plan, multiprocessing.get_start_method(allow_none=True))
     resource_tracker.copy_messages(setup.process.folder, set(), lambda name: None)
-    if isinstance(plan.program, Referee):
+    if isinstance(plan.program, Untapped):
         return Follower(setup, functools.partial(PlainTrainer, job))
     # The model may go to the GPU before the first loader is built.
     cuda.watch(plan.settings.cuda, setup.process.has_gpu, reporter.note_simulation)

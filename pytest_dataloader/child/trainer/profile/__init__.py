@@ -1,0 +1,1 @@
+"""The trainer's side of the `profile` command. `profiler.py` leads the others."""

@@ -1,0 +1,74 @@
+"""The search and its sums, on made-up times."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_dataloader.child.trainer.profile.passes import TimedPass, mean_wait
+from pytest_dataloader.child.trainer.profile.search import Search
+from pytest_dataloader.protocol.timings import Room
+
+ROOMY = Room(10**9, 10**9, shm_base=3, batch=1, trainer_memory=0, worker_memory=1)
+
+
+def searched(wait_of, room=ROOMY, cores=4, step=0.0):
+    search = Search(
+        room, step, lambda each: replace(each, wait=wait_of(each.workers, each.prefetch))
+    )
+    search.add_workers(cores, prefetch=None)
+    search.add_prefetch()
+    return [(each.workers, each.prefetch) for each in search.trials if each.wait is not None]
+
+
+def test_a_loader_that_computes_is_tried_once_past_the_cores():
+    tried = searched(lambda workers, prefetch: 1 / min(workers, 6), cores=6)
+    assert tried == [(1, 2), (2, 2), (4, 2), (6, 2), (8, 2), (6, 8)]
+
+
+def test_a_loader_that_waits_is_followed_far_past_the_cores():
+    assert (32, 2) in searched(lambda workers, prefetch: 1 / workers, cores=2)
+
+
+def test_the_search_ends_when_the_step_hides_the_loading():
+    tried = searched(lambda workers, prefetch: max(0, 1 / workers - 0.5), cores=64, step=0.5)
+    assert max(workers for workers, _ in tried) == 8
+
+
+def test_a_longer_queue_is_followed_while_it_pays():
+    assert searched(lambda workers, prefetch: 1 / min(prefetch, 8), cores=1)[-2:] == [
+        (1, 8),
+        (1, 32),
+    ]
+
+
+@given(st.integers(0, 80), st.integers(0, 120))
+def test_nothing_over_a_limit_is_run_and_the_most_workers_that_fit_are(shm, memory):
+    room = replace(ROOMY, shm_limit=shm, memory_limit=memory)
+    tried = searched(lambda workers, prefetch: 1 / workers**9, room)
+    assert all(3 + w * p <= shm and 3 + w * p + w <= memory for w, p in tried)
+    most = max(0, min(32, shm - 3, (memory - 3) // 2))
+    assert max((workers for workers, _ in tried), default=0) == most
+
+
+@given(st.lists(st.floats(0, 10), min_size=1), st.integers(0, 8), st.floats(0, 10))
+def test_a_step_hides_no_more_than_its_own_time(gaps, depth, step):
+    mean = sum(gaps) / len(gaps)
+    assert mean_wait(gaps, depth, 0) == pytest.approx(mean, abs=1e-9)
+    assert mean_wait(gaps, 0, step) == pytest.approx(mean, abs=1e-9)
+    assert mean - step - 1e-9 <= mean_wait(gaps, depth, step) <= mean + 1e-9
+
+
+def test_a_queue_hides_a_slow_batch_for_as_long_as_it_lasts():
+    gaps = [0] * 9 + [5]
+    assert [10 * mean_wait(gaps, depth, step=1) for depth in (1, 2, 8)] == [4, 3, 0]
+
+
+def test_start_up_is_spread_over_the_epoch_unless_workers_persist():
+    arrivals = [3 + 0.5 * number for number in range(1, 11)]
+    cut = TimedPass(workers=1, depth=2, arrivals=arrivals, ended=arrivals[-1], is_whole=False)
+    assert cut.start_up == 3
+    assert cut.seconds_per_batch(100, persistent=False) == pytest.approx(0.53)
+    assert cut.seconds_per_batch(100, persistent=True) == pytest.approx(0.5)
+    assert cut.seconds_per_batch(None, persistent=False) == 0.5
