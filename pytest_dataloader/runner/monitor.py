@@ -127,7 +127,7 @@ class Monitor:
         """The trace of the rank that is at fault, or else of the first, with the others' in it."""
         self.read()
         for rank in self._ranks:
-            rank.conclude()
+            rank.conclude(self._clock.deadline)
         chosen = blame.culprit([rank.trace for rank in [*self._faulty, *self._judged]])
         others = [rank.trace for rank in self._ranks if rank.trace is not chosen]
         return replace(chosen, others=others)

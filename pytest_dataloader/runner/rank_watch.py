@@ -21,6 +21,8 @@ from pytest_dataloader.system import processes
 
 #: How long a process may take to answer a signal.
 _ANSWER_SECONDS = 2.0
+#: A read that only waits never tells of an error, so near a deadline it gets no longer than this.
+_HASTY_SECONDS = 0.2
 #: A stack is written piece by piece, so the rest is waited for once its first frame is there.
 _DUMP_SECONDS = 0.05
 
@@ -76,7 +78,7 @@ class RankWatch:
             if number != TRAINER and not processes.is_alive(slot.pid) and slot.phase != Phase.DONE:
                 self._codes.setdefault(number, processes.exit_code(slot.pid))
 
-    def conclude(self) -> None:
+    def conclude(self, deadline: float | None = None) -> None:
         """Collects the last evidence, while the run's processes are still there."""
         self.read()
         trace, slots = self.trace, self.channel.active()
@@ -91,7 +93,7 @@ class RankWatch:
         has_taps = not isinstance(trace.plan.program, Untapped)
         if has_taps and (trace.stalled_for or timed_out):
             self._ask_for_stacks(slots)
-            self._ask_for_hidden_errors(slots)
+            self._ask_for_hidden_errors(slots, deadline)
         self._turn_to_faulty_loader()
 
     def _ask_for_stacks(self, slots: dict[int, Slot]) -> None:
@@ -103,14 +105,18 @@ class RankWatch:
         time.sleep(_DUMP_SECONDS)
         self.trace.stuck = [self._state(number, slot, None) for number, slot in stuck.items()]
 
-    def _ask_for_hidden_errors(self, slots: dict[int, Slot]) -> None:
+    def _ask_for_hidden_errors(self, slots: dict[int, Slot], deadline: float | None) -> None:
         """A read that never ends may be one that fails, and is tried again and again."""
         trace = self.trace
         workers = {state.worker for state in trace.stuck if _may_be_retrying(state, trace)}
         asked = {number: slot for number, slot in slots.items() if slot.worker in workers}
         if asked and signals.TRACE_ERRORS:
             self._signal(asked, signals.TRACE_ERRORS)
-            self._wait_until(lambda: workers <= {each.place.worker for each in trace.hidden})
+            left = deadline - time.monotonic() if deadline else _ANSWER_SECONDS
+            self._wait_until(
+                lambda: workers <= {each.place.worker for each in trace.hidden},
+                seconds=min(_ANSWER_SECONDS, max(_HASTY_SECONDS, left)),
+            )
 
     def _turn_to_faulty_loader(self) -> None:
         """One loader's worker may fail while the loop is at another."""
@@ -133,8 +139,8 @@ class RankWatch:
             with contextlib.suppress(OSError):
                 os.kill(slot.pid, number)
 
-    def _wait_until(self, done: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + _ANSWER_SECONDS
+    def _wait_until(self, done: Callable[[], bool], seconds: float = _ANSWER_SECONDS) -> None:
+        deadline = time.monotonic() + seconds
         while not done() and time.monotonic() < deadline:
             time.sleep(0.01)
             self.read()

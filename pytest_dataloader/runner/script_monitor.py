@@ -93,7 +93,7 @@ class ScriptMonitor(Monitor):
         for seat in self._seats:
             seat.wait_for_code()
         for seat in self._seats:
-            seat.conclude()
+            seat.conclude(self._clock.deadline)
         if why := descendants.why_unfollowed(self._channel.folder):
             self._first.trace.caveats.append(f"a process of the script was not followed: {why}")
         helper = seats.failed_helper(self._seats)

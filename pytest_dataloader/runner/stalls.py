@@ -29,7 +29,7 @@ _BUSY_SECONDS = 0.02
 class StallClock:
     def __init__(self, trace: Trace, deadline: float | None, of_script: bool = False) -> None:
         self._of_script = of_script
-        self.trace, self._deadline = trace, deadline
+        self.trace, self.deadline = trace, deadline
         self._ticks: object = None
         self._cpu_seconds = 0.0
         self._moved_at = self._busy_at = time.monotonic()
@@ -71,7 +71,7 @@ class StallClock:
         else:
             # Work that makes no progress is a hang too, once loading has begun.
             stalled, quiet = idle > stall, idle
-        if self._deadline and now > self._deadline:
+        if self.deadline and now > self.deadline:
             # The test's timeout is near, so any wait that is long for this run is taken for a hang.
             return stalled or quiet > max(LOOK_SECONDS, 2 * self.trace.longest_wait)
         return stalled

@@ -198,7 +198,9 @@ def test_a_spawned_worker_runs_its_finalizers(run, spawn, tmp_path, monkeypatch)
     (tmp_path / "abandoned.py").write_text(ABANDONED)
     monkeypatch.syspath_prepend(tmp_path)
     result = run(range(2), "spawn", {"spawn": spawn}, num_workers=1, worker_init_fn=import_codec)
-    assert result.ok and "died with SIGABRT(-6) as it shut down" in result.caveats[0]
+    # Whether torch notices the death of its only worker is a race.
+    told = result.caveats[0] if result.ok else result.findings[0].text
+    assert "died with SIGABRT(-6)" in told and "it shut down" in told
 
 
 def test_a_fresh_trainer_sees_no_monkeypatch(run, monkeypatch):
