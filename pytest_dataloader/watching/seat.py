@@ -103,5 +103,5 @@ class WatchedSeat(SeatWatch):
         """After a stall has been reported. It may yet end."""
         self.trace.stalled_for, self.trace.stuck, self.trace.crashed = None, [], []
 
-    def _ask_for_hidden_errors(self, slots: object) -> None:
+    def _ask_for_hidden_errors(self, slots: object, deadline: object) -> None:
         """That would trace the user's code, in a run that may go on."""

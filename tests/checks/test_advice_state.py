@@ -177,6 +177,7 @@ def test_a_class_attribute_that_spawn_loses(run, find, editor):
     assert values_of(run(fixed.Labels, "spawn", step=as_list)) == list(range(16))
 
 
+@pytest.mark.slow
 def test_the_order_of_a_set_and_the_hash_of_a_string(run, find, editor, monkeypatch):
     source = """
         class Labels(Dataset):

@@ -76,6 +76,7 @@ def test_a_hang_shows_where(find):
     assert (found.indices, found.worker) == ([3], 1) and "time.sleep(600)" in found.text
 
 
+@pytest.mark.slow
 def test_the_loaders_own_timeout_is_a_hang(find):
     found = find("hang", Numbers(at=3, fault=loaders.sleep), timeout=1, settings={"stall": 4})
     assert found.indices == [3]

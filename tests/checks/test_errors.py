@@ -170,6 +170,7 @@ def test_an_object_that_fails_to_unpickle(find):
     assert "not a number" in find("unpicklable-state", dataset, "spawn").text
 
 
+@pytest.mark.slow
 def test_a_graph_too_deep_to_pickle(find):
     dataset, chain = Numbers(), None
     for _ in range(300_000):

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from loaders import MIB, Blocks
 from torch.utils.data import Dataset
 
@@ -43,6 +44,7 @@ def test_each_process_is_reported(run):
     assert all(0 < each.uss <= each.pss for each in processes)
 
 
+@pytest.mark.slow
 def test_the_total_counts_shared_and_pinned_batches_but_not_the_tests_baggage(run, find):
     def peak(source, **options):
         return run(source, settings={"memory": "4G"}, **options).memory.peak

@@ -140,6 +140,7 @@ def firsts(batch):
     return batch[:, 0].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda loader: loader, ReadsAhead])
 def test_each_fix_for_a_full_dev_shm(run, find, backend, wrap):
     def source(**changes):

@@ -146,6 +146,7 @@ class AsksItsThread(Numbers):
         return self.answered.wait()
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_thread_that_the_fork_lost_is_a_caveat(run, find):
     dataset = AsksItsThread()
     try:

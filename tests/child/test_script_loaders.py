@@ -43,6 +43,7 @@ def command(project):
     return lambda *args: project.pytester.run(sys.executable, "-m", "pytest_dataloader", *args)
 
 
+@pytest.mark.slow
 def test_the_first_advice_is_enough(script, command):
     script(MID_EPOCH)
     options = "--start=fork", "--ranks=2", "--json", "--trainer=fork"
@@ -163,6 +164,7 @@ def test_a_script_with_no_loader_fails(dl, script, command):
     assert result.ret == 1 and json.loads(result.stdout.str())["runs"][0]["trainer"] == "fresh"
 
 
+@pytest.mark.slow
 @pytest.mark.dataloader(confirm=True, batches=16, shm="1G")
 def test_the_referee_runs_a_script(dl, script, can_mount):
     assert dl.script(script(MID_EPOCH)).referee == "agrees"

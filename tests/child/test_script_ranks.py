@@ -54,6 +54,7 @@ def test_no_process_saves_a_model_that_was_cut_short(train, launcher):
     assert os.listdir() == []
 
 
+@pytest.mark.slow
 @pytest.mark.dataloader(start="main", world_size=2)
 def test_world_size_runs_a_module_through_torchrun(dl, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

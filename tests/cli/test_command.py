@@ -32,6 +32,7 @@ def command(project):
     return lambda *args: project.pytester.run(sys.executable, "-m", "pytest_dataloader", *args)
 
 
+@pytest.mark.slow
 def test_check_passes_and_prints_only_json(command):
     result = command("check", "pkg/data.py:blocks", "--json", "--start=main,spawn", "--spawn=warm")
     assert result.ret == 0
@@ -44,6 +45,7 @@ def test_check_reports_a_finding_with_its_reproducer(command, project):
     result.stdout.fnmatch_lines(["dataset-error: *", "Reproducer: out/*.py (standalone, verified)"])
 
 
+@pytest.mark.slow
 def test_a_finding_in_two_cells_is_printed_once(command):
     options = "--start=fork", "--prefetch=1,2", "--shm=8M", "--ranks=2", "--no-confirm"
     command("check", "pkg.data:broken", *options).stdout.fnmatch_lines(
@@ -86,6 +88,7 @@ def test_size_finds_what_fits(command):
     assert f"sizeLimit: {mib}Mi" in sizing["snippets"]["kubernetes"]
 
 
+@pytest.mark.slow
 def test_size_when_nothing_fits(command):
     result = command(
         "size", "pkg.data:blocks", "--start=fork", "--shm=7M", "--workers=1", "--prefetch=1"
@@ -127,6 +130,7 @@ def test_wrong_usage_is_one_line_and_exit_code_2(capfd, monkeypatch, args, words
     assert words in line
 
 
+@pytest.mark.slow
 def test_outputs_go_to_the_home_folder(command, project):
     result = command("check", "pkg.data:blocks", "--start=main", "--no-confirm", "--html=~/r.html")
     # pytester makes its folder the home folder.

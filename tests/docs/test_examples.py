@@ -63,7 +63,10 @@ def assert_shows(page, printed):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the pages show Linux's output")
-@pytest.mark.parametrize(("page", "commands"), [("docs/tutorial.md", 3), ("README.md", 1)])
+@pytest.mark.parametrize(
+    ("page", "commands"),
+    [pytest.param("docs/tutorial.md", 3, marks=pytest.mark.slow), ("README.md", 1)],
+)
 def test_the_output_is_real(tmp_path, page, commands):
     # From Python 3.14 the default has a fourth cell.
     (tmp_path / "pytest.ini").write_text("[pytest]\ndl_start = main,fork,spawn\n")

@@ -4,6 +4,8 @@ import pytest
 from pasting import as_list, assert_fresh_noise, code_in, values_of
 from pasting import editor_fixture as editor_fixture
 
+pytestmark = pytest.mark.slow
+
 TWO_EPOCHS = {"epochs": 2}
 PERSISTENT = {"epochs": 2, "persistent": True}
 BATCHES = {"batch_size": 4, "step": as_list}

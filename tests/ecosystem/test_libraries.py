@@ -40,6 +40,7 @@ def test_webdataset(dl):
     assert_varied(dl, webdataset.WebLoader(Crewed(), batch_size=None).map(abs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_hugging_face_datasets(dl, streaming):
     table = pytest.importorskip("datasets").Dataset.from_dict({"id": range(30)})
@@ -147,6 +148,7 @@ def test_the_advice_for_accelerates_loader_is_enough(run, find):
     assert result.ok and result.steps == list(range(24))
 
 
+@pytest.mark.slow
 def test_a_loader_keeps_another_librarys_context(project):
     pytest.importorskip("loky")
     project.tests("""

@@ -23,7 +23,7 @@ SUITE = """
 """
 
 
-@pytest.mark.parametrize("options", [[], ["-n", "2"]])
+@pytest.mark.parametrize("options", [[], pytest.param(["-n", "2"], marks=pytest.mark.slow)])
 def test_an_audit_finds_the_one_faulty_loader(project, monkeypatch, options):
     lines = project.tests(SUITE).read_text().splitlines()
     monkeypatch.setenv("SEEN", "audited")

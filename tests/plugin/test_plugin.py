@@ -26,7 +26,10 @@ MIXED = """
 """
 
 
-@pytest.mark.parametrize("options", [[], ["-n", "2", "-W", "error", "--strict-markers"]])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param([], marks=pytest.mark.slow), ["-n", "2", "-W", "error", "--strict-markers"]],
+)
 def test_a_mixed_suite(project, options):
     project.tests(MIXED)
     limits = "--dl-shm=8M", "--dl-ranks=2"
@@ -70,6 +73,7 @@ def test_a_mixed_suite(project, options):
     assert "reading" in again.stdout.str() and "Captured stdout" not in again.stdout.str()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["prepend", "importlib"])
 @pytest.mark.parametrize("spawn", ["cold", "warm"])
 def test_datasets_in_test_files_and_conftests_reach_spawned_workers(project, mode, spawn):
@@ -83,7 +87,7 @@ def test_datasets_in_test_files_and_conftests_reach_spawned_workers(project, mod
     project.pytest(*options).assert_outcomes(passed=2)
 
 
-@pytest.mark.parametrize("method", ["signal", "thread"])
+@pytest.mark.parametrize("method", ["signal", pytest.param("thread", marks=pytest.mark.slow)])
 def test_a_hang_is_diagnosed_before_the_timeout(project, method):
     project.tests("def test_it(dl): dl.check(Numbers(at=1, fault=sleep))")
     result = project.pytest("--dl-start=fork", "--timeout=10", f"--timeout-method={method}")
@@ -91,6 +95,7 @@ def test_a_hang_is_diagnosed_before_the_timeout(project, method):
     assert project.runs[0]["findings"][0]["code"] == "hang"
 
 
+@pytest.mark.slow
 def test_pdb_stops_in_the_frame_that_raised(project):
     project.tests("""
         class Broken(Numbers):
@@ -107,6 +112,7 @@ def test_pdb_stops_in_the_frame_that_raised(project):
     )
 
 
+@pytest.mark.slow
 def test_a_long_cell_shows_progress_on_a_terminal(project):
     project.tests("def test_it(dl): dl.check(range(4), step=lambda batch: time.sleep(1))")
     ours, theirs = pty.openpty()
@@ -219,6 +225,7 @@ def test_a_bad_marker_or_source_fails_only_its_own_test(project):
     assert "pytest_dataloader/" not in result.stdout.str()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spawn", ["cold", "warm"])
 def test_a_copy_in_the_working_folder_is_not_imported(project, spawn):
     project.write("raise SystemExit('the wrong copy')", "pytest_dataloader/__init__.py")

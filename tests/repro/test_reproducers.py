@@ -84,6 +84,7 @@ def status(project, reproducer, *args):
     return subprocess.run(command, env={**os.environ, "PYTHONPATH": ""}, check=False).returncode
 
 
+@pytest.mark.slow
 def test_one_bad_record_in_100000(project):
     first, *others = reproducers(
         project,
@@ -117,6 +118,7 @@ def test_one_bad_record_in_100000(project):
         assert private not in text + report
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_two_samples_keeps_both(project):
     (made,) = reproducers(
         project,
@@ -134,6 +136,7 @@ def test_a_fault_that_needs_two_samples_keeps_both(project):
     assert status(project, made) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "start", "kind"),
     [
@@ -151,6 +154,7 @@ def test_kinds_of_fault(project, can_mount, call, start, kind):
     assert ("Blocks" in text_of(project, made)) is False
 
 
+@pytest.mark.slow
 def test_the_project_kind_is_the_last_resort(project):
     project.write("globals()['LIMIT'] = 3\ndef check(row): assert row[0] < LIMIT", "made_up.py")
     source = "import made_up\ndef test_it(dl): dl.check(range(9), collate_fn=made_up.check)"

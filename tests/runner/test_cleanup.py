@@ -49,11 +49,11 @@ def tagged(tag):
 @pytest.mark.parametrize(
     ("ending", "sent", "options", "status"),
     [
-        ("torch.tensor([4, 5])", None, [], 0),
+        pytest.param("torch.tensor([4, 5])", None, [], 0, marks=pytest.mark.slow),
         ("segfault()", None, [], 1),
-        ("sleep()", None, ["--dl-stall=1"], 1),
+        pytest.param("sleep()", None, ["--dl-stall=1"], 1, marks=pytest.mark.slow),
         ("sleep()", signal.SIGINT, [], 2),
-        ("sleep()", signal.SIGKILL, [], -9),
+        pytest.param("sleep()", signal.SIGKILL, [], -9, marks=pytest.mark.slow),
         ("sleep()", signal.SIGKILL, ["--dl-start=spawn", "--dl-spawn=warm"], -9),
     ],
     ids=["pass", "crash", "hang", "ctrl-c", "sigkill", "sigkill-warm"],

@@ -89,6 +89,7 @@ def test_a_skipped_collective_is_a_hang_with_every_stack(find):
     assert "returns only when every rank has called it" in " ".join(found.text.split())
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_is_blamed_and_not_the_one_that_waits_for_it(find):
     def source():
         return Numbers(at=3 if dist.get_rank() == 1 else None, fault=lambda: time.sleep(600))
@@ -119,6 +120,7 @@ def test_the_ranks_share_one_memory_limit(run, find):
     find("memory-limit", Hoarding, "main", {**TWO, "memory": alone + 200 * MIB})
 
 
+@pytest.mark.slow
 def test_size_measures_the_pod(project):
     project.tests("""
         @pytest.mark.dataloader(world_size=2, start="fork")

@@ -150,6 +150,7 @@ def test_an_assertion_in_step_keeps_its_traceback(run):
     assert caught.traceback[-1].name == "step"
 
 
+@pytest.mark.slow
 def test_an_object_that_a_fork_breaks_is_run_in_a_fresh_trainer(run):
     result = run(Served(), "main", {"stall": 1})
     assert (result.batches, result.trainer) == (2, "fresh") and "hang twice" in result.caveats[0]

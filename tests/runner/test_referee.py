@@ -53,6 +53,7 @@ def skip_if_torch_differs(name):
         pytest.skip("torch has one thread")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "start"), EVERY if os.environ.get("ALL_CELLS") else AIMED)
 def test_the_referee_agrees(name, start):
     skip_if_torch_differs(name)

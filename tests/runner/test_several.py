@@ -72,6 +72,7 @@ def test_something_else_among_the_loaders_is_refused(run):
         run(lambda: (blocks(), 10))
 
 
+@pytest.mark.slow
 def test_the_reproducer_holds_the_loader_at_fault(project):
     project.tests("""
         from torch.utils.data import DataLoader

@@ -58,6 +58,7 @@ def test_reapers_do_not_pile_up(run):
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.slow
 def test_a_test_module_that_is_imported_late_reaches_the_workers(project):
     project.write("class Late(list): pass", "elsewhere/test_late.py")
     project.tests("""

@@ -65,6 +65,7 @@ def assert_the_six(output, length):
     assert (report["total"], report["read"], report["complete"]) == (length, length, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [20_000, pytest.param(200_000, marks=pytest.mark.slow)])
 def test_killed_and_resumed(tmp_path, monkeypatch, length):
     monkeypatch.chdir(tmp_path)

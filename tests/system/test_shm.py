@@ -114,6 +114,7 @@ os.execv(sys.executable, [sys.executable, "-m", "pytest", "--dl-shm=256M"])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("namespaces", "expected"), [("allow", "tmpfs"), ("deny", "emulated")])
 def test_as_an_ordinary_user_with_a_64m_dev_shm(project, can_mount, namespaces, expected):
     project.write(
