@@ -381,9 +381,9 @@ def own_identity(index, name):
     assert multiprocessing.current_process().name.startswith(name)
 
 
-@aimed(main=None)
+@aimed(main=None, fork=None, spawn=None)
 def dataset_that_knows_the_main_process():
-    return loader(Calls(own_identity, ("MainProcess", "Process", "Fork", "Spawn")))
+    return loader(Calls(own_identity, ("MainProcess", "Process-")))
 
 
 @aimed(in_test=False, spawn=None)

@@ -71,6 +71,9 @@ class WorkerContext(contexts.BaseContext):
 
     def Process(self, *args: Any, **kwargs: Any) -> WorkerProcess:
         process = self._new_process(*args, **kwargs)
+        # A process is named after its class, and users' code and logs read that name.
+        usual = (self._own_context or multiprocessing).Process.__name__
+        process.name = process.name.replace(type(process).__name__, usual, 1)
         report_bad_exits()
         taken = {worker.process.setup.slot for worker in known}
         number = next(number for number in range(1, SLOTS) if number not in taken)
