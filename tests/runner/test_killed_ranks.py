@@ -50,8 +50,11 @@ def test_nothing_is_left(project, tmp_path_factory, name, victim):
     output, _ = command.communicate(timeout=300)
     assert command.returncode == -signal.SIGKILL if victim == "command" else command.returncode
     if victim == "rank":
-        assert "SIGKILL" in output and "rank 0 of 2" in output
+        # The rank may have been waiting for the other, and then `watch` does not blame its loader.
+        assert "SIGKILL" in output and ("rank 0 of 2" in output or "rank 0 ended" in output)
     wait_until(lambda: not tagged(tag))
     assert tagged(tag) == []
     # torch's compiler makes a folder for its cache as an optimizer imports it.
-    assert [each for each in os.listdir(temp) if not each.startswith("torchinductor")] == []
+    # A watched command keeps its own folders for sockets, which a killed worker always leaves.
+    not_ours = ("torchinductor", "pymp-") if name == "watch" else "torchinductor"
+    assert [each for each in os.listdir(temp) if not each.startswith(not_ours)] == []

@@ -25,7 +25,7 @@ from typing import NoReturn
 import psutil
 
 from pytest_dataloader.child.reaper import endings
-from pytest_dataloader.protocol.descendants import ScriptChannel
+from pytest_dataloader.protocol.descendants import ScriptChannel, note_exit
 from pytest_dataloader.system import processes
 
 _POLL_MILLISECONDS = 20
@@ -64,7 +64,7 @@ def _attend(command: int, folder: str, to_controller: socket.socket) -> None:
         for stream in range(3):
             os.dup2(nothing.fileno(), stream)
     _tell(to_controller, command)
-    code = _wait(command, to_controller)
+    code = _wait(command, folder, to_controller)
     if code is None or code < 0:
         _end(processes.descendants(), grace=_GRACE_SECONDS)
     elif code:
@@ -76,7 +76,7 @@ def _attend(command: int, folder: str, to_controller: socket.socket) -> None:
             time.sleep(_LINGER_SECONDS)
 
 
-def _wait(command: int, to_controller: socket.socket) -> int | None:
+def _wait(command: int, folder: str, to_controller: socket.socket) -> int | None:
     """The command's exit code, once the controller is done. None if the controller has died."""
     poller = select.poll()
     poller.register(to_controller, select.POLLIN)
@@ -85,8 +85,10 @@ def _wait(command: int, to_controller: socket.socket) -> int | None:
         # Orphans are collected as they end, since the run may last for days.
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == command:
-                    code = os.waitstatus_to_exitcode(ended[1])
+                pid, its_code = ended[0], os.waitstatus_to_exitcode(ended[1])
+                note_exit(folder, pid, its_code)
+                if pid == command:
+                    code = its_code
                     _tell(to_controller, code)
     with contextlib.suppress(OSError):
         if to_controller.recv(1):
