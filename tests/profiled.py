@@ -64,7 +64,7 @@ def start_up():
 
 def threaded():
     square = np.ones((500, 500))
-    return DataLoader(Rows(lambda index: (square @ square)[0], 128), 4, num_workers=1)
+    return DataLoader(Rows(lambda index: (square @ square)[0], 128), 4, num_workers=2)
 
 
 class Unsharded(IterableDataset):

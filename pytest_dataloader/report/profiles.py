@@ -72,10 +72,11 @@ def _settings(trial: Trial) -> str:
 def _advice(profile: Profile) -> Iterator[str]:
     """The settings to use come last."""
     best = profile.best
-    if best and profile.threads > 1 and profile.threads * best.workers > profile.cores:
+    workers = max(profile.present.workers, best.workers if best else 0)
+    if profile.threads > 1 and profile.threads * workers > profile.cores:
         yield (
             f"Too many threads: each worker keeps {profile.threads} busy, which makes "
-            f"{profile.threads * best.workers} for {count(profile.cores, 'core')}. Set "
+            f"{profile.threads * workers} for {count(profile.cores, 'core')}. Set "
             f"{ONE_THREAD}, or the thread count of the library in the slowest lines, and profile "
             "again."
         )
