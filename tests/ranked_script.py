@@ -1,6 +1,7 @@
 """A DDP training script for the tests. Its arguments choose its launcher and its fault."""
 
 import argparse
+import contextlib
 import ctypes
 import os
 import socket
@@ -81,6 +82,11 @@ def run(rank, options):
         sys.exit(1)
 
 
+def other_rank():
+    variables = {**os.environ, "LOCAL_RANK": "1", "WORLD_SIZE": "2"}
+    return subprocess.Popen([sys.executable, *sys.argv], env=variables)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--launcher", choices=["spawn", "fork", "subprocess"])
@@ -90,19 +96,19 @@ def main():
     for name, default in {"rows": 64, "width": 2, "workers": 0, "epochs": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    if "LOCAL_RANK" in os.environ:
-        return run(int(os.environ["LOCAL_RANK"]), options)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
-    if options.launcher == "subprocess":
-        # This is how Lightning does it: the script is rank 0, and starts itself again.
-        variables = {**os.environ, "LOCAL_RANK": "1", "WORLD_SIZE": "2"}
-        with subprocess.Popen([sys.executable, *sys.argv], env=variables):
-            run(0, options)
-    else:
+    is_launcher = "LOCAL_RANK" not in os.environ
+    if is_launcher:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+    if options.launcher in ("spawn", "fork"):
         torch.multiprocessing.start_processes(run, (options,), 2, start_method=options.launcher)
-    open("published", "w").close()
+    else:
+        # This is how Lightning does it: the script is rank 0, and starts itself again.
+        with other_rank() if is_launcher else contextlib.nullcontext():
+            run(int(os.environ.get("LOCAL_RANK", 0)), options)
+    if is_launcher:
+        open("published", "w").close()
 
 
 if __name__ == "__main__":
