@@ -50,6 +50,7 @@ def stale(find, module):
     return find("stale-worker-state", module.Scheduled, settings=PERSISTENT, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "first", "change", "read"),
     [

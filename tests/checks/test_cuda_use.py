@@ -52,6 +52,7 @@ def test_use_alone_matters_only_under_fork(run, find):
     assert run(Numbers(at=1, fault=by_method), "main", SIMULATE, batch_size=None).ok
 
 
+@pytest.mark.slow
 def test_the_simulation_does_not_break_torchs_compiler(run):
     assert run(Numbers(at=1, fault=with_the_compiler), "spawn", SIMULATE, batch_size=None).ok
 

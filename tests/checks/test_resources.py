@@ -29,6 +29,7 @@ def limited(limit, backend):
     return {"open_files": limit, "shm_backend": backend, "shm": "64M", "ignore": COMPARED}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 @pytest.mark.parametrize("limit", [16, 21, 26, 33, 62, 63, 64, 65, 128])
 def test_whichever_call_meets_the_limit(find, backend, start, limit):

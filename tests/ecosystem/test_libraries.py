@@ -57,6 +57,7 @@ def test_a_hugging_face_collator_is_measured(dl):
     assert result.shm.peak > 7 * 2 * 8 * 2**15
 
 
+@pytest.mark.slow
 @pytest.mark.dataloader(start="fork")
 def test_monai_transforms_need_monais_loader(dl):
     monai = pytest.importorskip("monai")
