@@ -55,6 +55,17 @@ def test_a_crash_has_its_index_and_stack(find, start, fault, status):
     assert status in found.text and f"in {fault.__name__}" in found.text
 
 
+def segfault_with_a_child():
+    if os.fork() == 0:
+        loaders.sleep()
+    loaders.segfault()
+
+
+def test_a_crash_has_its_status_though_a_child_holds_the_workers_pipes(find):
+    source = Numbers(at=0, fault=segfault_with_a_child)
+    assert "SIGSEGV" in find("worker-crash", source, "spawn", {"spawn": "warm"}).text
+
+
 def test_a_crash_in_getitems_is_narrowed(find):
     assert find("worker-crash", CrashingBatches, batch_size=4).indices == [6]
 

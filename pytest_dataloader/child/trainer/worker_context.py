@@ -32,6 +32,9 @@ from pytest_dataloader.child.trainer.workers import (
 from pytest_dataloader.model.places import Place
 from pytest_dataloader.protocol.channel import SLOTS
 
+#: Deaths are looked for this often, since a worker's own child can keep its sentinel open.
+_LOOK = 0.1
+
 
 class WorkerContext(contexts.BaseContext):
     """One loader's workers."""
@@ -94,12 +97,13 @@ class WorkerContext(contexts.BaseContext):
             own = [worker.process for worker in working() if worker.loader == self._loader]
             by_sentinel = {process.sentinel: process for process in own}
             left = max(0, deadline - time.monotonic())
-            ready = multiprocessing.connection.wait([reader, *by_sentinel], left)
-            if reader in ready or not ready:
-                return bool(ready)
+            ready = multiprocessing.connection.wait([reader, *by_sentinel], min(left, _LOOK))
+            if reader in ready:
+                return True
             for sentinel in ready:
                 by_sentinel[sentinel].join(1)  # type: ignore[index]
-            if report_deaths():
+            has_death = any(process.exitcode is not None for process in own)
+            if (has_death and report_deaths()) or time.monotonic() >= deadline:
                 return False
 
 
