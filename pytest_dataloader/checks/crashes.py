@@ -5,21 +5,19 @@ A full /dev/shm also kills with SIGBUS, and its check comes before this one.
 
 from __future__ import annotations
 
-import signal
-
 from pytest_dataloader.checks import faults, provenance, text
 from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.model.units import exit_status
+from pytest_dataloader.model.statuses import BUS_ERROR, KILLED, exit_status, was_chosen
 from pytest_dataloader.protocol.faults import ProcessState
 from pytest_dataloader.protocol.progress import Phase
 
-_SIGNAL_FIXES: dict[int, str] = {
-    signal.SIGBUS: "Fix: /dev/shm had room, so shared memory is not the cause, whatever torch's "
+_FIXES: dict[int, str] = {
+    BUS_ERROR: "Fix: /dev/shm had room, so shared memory is not the cause, whatever torch's "
     "message says. A memory-mapped file is shorter than its mapping: check for one that was "
     "truncated, half copied or rewritten while open.",
-    signal.SIGKILL: "Fix: Something outside killed it, most often the system for want of memory. "
+    KILLED: "Fix: Something outside killed it, most often the system for want of memory. "
     "Set the `memory` or `worker_memory` setting to learn what grows.",
 }
 _NATIVE_FIX = "Fix: Native code failed. Try that record alone with the library in the last frame."
@@ -61,6 +59,6 @@ def crash(trace: Trace) -> Finding | None:
 def _fix_for(exit_code: int | None) -> str:
     if exit_code is None:
         return _NATIVE_FIX
-    if exit_code >= 0:
+    if was_chosen(exit_code):
         return _EXIT_FIX
-    return _SIGNAL_FIXES.get(-exit_code, _NATIVE_FIX)
+    return _FIXES.get(exit_code, _NATIVE_FIX)

@@ -12,7 +12,7 @@ from pytest_dataloader.checks import faults, text
 from pytest_dataloader.checks.registry import on_trace
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.model.units import exit_status
+from pytest_dataloader.model.statuses import exit_status
 from pytest_dataloader.protocol.faults import ProcessState
 
 

@@ -7,6 +7,7 @@ change the verdict.
 from __future__ import annotations
 
 from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.origins import is_fetcher
 from pytest_dataloader.model.places import ErrorInfo
 from pytest_dataloader.protocol.faults import Failure, ProcessState
 from pytest_dataloader.protocol.progress import Phase
@@ -20,7 +21,7 @@ WORKER_DIED = "exited unexpectedly|is killed by signal"
 
 def was_fetching(error: ErrorInfo) -> bool:
     """Whether it came up through torch's fetcher, which calls the dataset and collate_fn."""
-    return any(frame.file.endswith("_utils/fetch.py") for frame in error.frames)
+    return any(is_fetcher(frame.file) for frame in error.frames)
 
 
 def counted(trace: Trace) -> list[Failure]:

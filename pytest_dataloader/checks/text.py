@@ -19,7 +19,7 @@ from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import ErrorInfo, Frame
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.model.units import exit_status
+from pytest_dataloader.model.statuses import exit_status
 from pytest_dataloader.protocol.faults import Culprit, ProcessState
 from pytest_dataloader.protocol.progress import Phase
 
@@ -174,9 +174,9 @@ def doing(trace: Trace, state: ProcessState) -> str:
 def place(frame: Frame) -> str:
     file = frame.file
     if origin_of(file) in ("library", "torch"):
-        file = re.split(r"(?:site|dist)-packages/", file)[-1]
+        file = re.split(r"(?:site|dist)-packages[/\\]", file)[-1]
     elif origin_of(file) == "python":
-        file = re.split(r"/python\d\.\d+t?/", file)[-1]
+        file = re.split(r"/python\d\.\d+t?/|\\Lib\\", file)[-1]
     else:
         file = file.removeprefix(os.getcwd() + os.sep)
     return f"{file}:{frame.line}"

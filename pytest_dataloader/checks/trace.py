@@ -6,12 +6,12 @@ that it names, or is added to it if that is a list.
 
 from __future__ import annotations
 
-import signal
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pytest_dataloader.model.places import Frame
+from pytest_dataloader.model.statuses import BUS_ERROR
 from pytest_dataloader.protocol.aliases import Overlap, Overwritten
 from pytest_dataloader.protocol.batches import Batch, ShmFull, ShmUse, TensorInfo
 from pytest_dataloader.protocol.descendants import Member
@@ -155,7 +155,7 @@ class Trace:
 
     @property
     def bus_errors(self) -> list[ProcessState]:
-        return [state for state in self.crashed if state.code == -signal.SIGBUS]
+        return [state for state in self.crashed if state.code == BUS_ERROR]
 
     @property
     def loader(self) -> LoaderInfo:

@@ -13,6 +13,7 @@ from pytest_dataloader.cli.arguments import settings_of
 from pytest_dataloader.cli.output import users_output_to_stderr, write
 from pytest_dataloader.cli.target import job_for
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.origins import from_here
 from pytest_dataloader.model.output_paths import output_path, refuse_overlap
 from pytest_dataloader.model.result import LoaderFailure
 from pytest_dataloader.model.scan import Scan
@@ -84,7 +85,7 @@ def _report_shard(scan: Scan, args: Namespace, chosen: options.Options) -> None:
         return
     assert chosen.journal
     number, shards = chosen.shard
-    stem = os.path.relpath(chosen.journal.with_suffix(""))
+    stem = from_here(chosen.journal.with_suffix(""))
     pattern = f"{shlex.quote(stem)}.*{shlex.quote(f'-of-{shards}{chosen.journal.suffix}')}"
     print(
         f"Shard {number}/{shards} has read {count(scan.read, 'sample')}. When all have ended, "

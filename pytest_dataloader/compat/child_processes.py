@@ -6,11 +6,10 @@ Neither module offers a hook for that. A script's processes call these.
 from __future__ import annotations
 
 import contextlib
-import multiprocessing.popen_fork
-import multiprocessing.popen_forkserver
 import multiprocessing.process
 import os
 import subprocess
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -33,9 +32,18 @@ def on_bad_exit(tell: Callable[[int, int], None]) -> None:
 
         setattr(kind, name, hook)
 
-    after(subprocess.Popen, "_handle_exitstatus")
-    after(multiprocessing.popen_fork.Popen, "poll")
-    after(multiprocessing.popen_forkserver.Popen, "poll")
+    if sys.platform == "win32":
+        from multiprocessing import popen_spawn_win32
+
+        after(subprocess.Popen, "_internal_poll")
+        after(subprocess.Popen, "_wait")
+        after(popen_spawn_win32.Popen, "wait")
+    else:
+        from multiprocessing import popen_fork, popen_forkserver
+
+        after(subprocess.Popen, "_handle_exitstatus")
+        after(popen_fork.Popen, "poll")
+        after(popen_forkserver.Popen, "poll")
 
 
 def around_start(context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:

@@ -61,7 +61,8 @@ def existing_locks() -> list[Any]:
 
 
 def was_made_for_fork(lock: Any) -> bool:
-    return lock._semlock.name is None
+    # On Windows no lock has a name, and each can be sent.
+    return lock._semlock.name is None and sys.platform != "win32"
 
 
 def make_again_for_spawn(lock: Any) -> None:

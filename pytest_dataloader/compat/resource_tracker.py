@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing.resource_tracker
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -46,6 +47,9 @@ def copy_messages(folder: str, before: set[str], on_spared: Callable[[str], None
 
 def stand_in(folder: str, caveat: Callable[[str], None]) -> None:
     """Runs in the trainer, before any of the user's code."""
+    if sys.platform == "win32":
+        # Windows itself removes these with their last handle.
+        return
     tracker = _module._resource_tracker
     # The test may have made the block that the dataset uses, and so have started a tracker.
     inherited = tracker._fd is not None

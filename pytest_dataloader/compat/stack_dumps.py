@@ -15,6 +15,7 @@ def parse_dump(text: str) -> tuple[Frame, ...]:
         r"^(?=(?:Current thread|Thread|Stack) .*most recent call first)", text, flags=re.M
     )
     current = [stack for stack in stacks if stack.startswith("Current thread")]
-    stack = current[-1] if current and "Fatal Python error" in text else stacks[-1]
+    has_crashed = "Fatal Python error" in text or "Windows fatal exception" in text
+    stack = current[-1] if current and has_crashed else stacks[-1]
     found = _DUMPED_FRAME.findall(stack)
     return tuple(Frame(file, int(line), function) for file, line, function in reversed(found))

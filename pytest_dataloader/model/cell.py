@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
-import os
 from dataclasses import dataclass
 
 from pytest_dataloader.model.settings import Settings
@@ -51,8 +50,6 @@ def cells_of(settings: Settings) -> list[Cell]:
 
 
 def why_unavailable(cell: Cell) -> str | None:
-    if not hasattr(os, "fork"):
-        return "pytest-dataloader needs a POSIX system"
     if cell.start in ("main", *multiprocessing.get_all_start_methods()):
         return None
     return f"this platform has no {cell.start} start method"

@@ -161,7 +161,8 @@ CHANGES = (
     Change(
         "tap",
         "system.streams:redirect_output",
-        "What a run prints belongs in its test's output, also when its processes are killed.",
+        "What a run prints belongs in its test's output, also when its processes are killed. "
+        "The streams are unbuffered, and on Windows in UTF-8.",
         "test_a_mixed_suite",
     ),
     Change(
@@ -212,6 +213,13 @@ CHANGES = (
         "The loader's context counts workers and messages, and starts each worker by the method"
         " that torch would use.",
         "names_spawn_despite_its_lambda",
+    ),
+    Change(
+        "tap",
+        "protocol.signals:answer",
+        "Windows has no such signals, so there a hidden thread waits for each request.",
+        "test_a_hang_has_its_stack",
+        "A hang in native code that holds the GIL has its index, and no stack.",
     ),
     Change(
         "tap",

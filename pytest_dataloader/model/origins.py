@@ -24,3 +24,16 @@ def origin_of(file: str) -> Origin:
     if f"{os.sep}torch{os.sep}utils{os.sep}data{os.sep}" in file:
         return "torch"
     return "python" if file.startswith((_PYTHON, "<frozen ", "<string>")) else "user"
+
+
+def is_fetcher(file: str) -> bool:
+    """Whether it is the module of torch's that calls the dataset and collate_fn."""
+    return file.endswith(os.path.join("_utils", "fetch.py"))
+
+
+def from_here(path: str | os.PathLike[str], start: str | os.PathLike[str] = os.curdir) -> str:
+    """A relative path, but for one on another of Windows' drives."""
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:
+        return os.fspath(path)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def _name(value: object, folder: bool) -> str:
             raise ValueError(reason)
     if isinstance(value, dict):
         raise ValueError("is a table, but this output takes one path")
-    if not folder and name.endswith("/"):
+    if not folder and name.endswith(("/", os.sep)):
         raise ValueError("names a folder, but this output is a file")
     # In `--dl-json test_data.py`, the option has swallowed the argument that follows it.
     if name.endswith(".py"):
@@ -95,10 +96,10 @@ def _obstacle(path: Path, folder: bool) -> str | None:
         return f"{existing} is a broken link"
     if existing.is_dir() != (folder or existing != path):
         return f"{existing} is {'a folder' if existing.is_dir() else 'a file'}"
-    longest = os.pathconf(existing, "PC_NAME_MAX")
+    longest, longest_path = _longest_in(existing)
     if any(len(os.fsencode(name)) > longest for name in path.relative_to(existing).parts):
         return f"a name in it is too long; the most is {longest} bytes"
-    if len(os.fsencode(path)) >= os.pathconf(existing, "PC_PATH_MAX"):
+    if len(os.fsencode(path)) >= longest_path:
         return "the path is too long"
     changed = [existing]
     if existing.is_file() and not existing.is_symlink():
@@ -108,6 +109,13 @@ def _obstacle(path: Path, folder: bool) -> str | None:
         if not os.access(each, os.W_OK):
             return f"there is no permission to write to {each}"
     return None
+
+
+def _longest_in(folder: Path) -> tuple[int, int]:
+    """The limits on a name and on a whole path."""
+    if sys.platform == "win32":
+        return 255, 32767
+    return os.pathconf(folder, "PC_NAME_MAX"), os.pathconf(folder, "PC_PATH_MAX")
 
 
 def _shortened(path: Path) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import re
-import signal
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 PAGE = mmap.PAGESIZE
@@ -46,12 +45,3 @@ def whole_mib(size: float) -> int:
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def exit_status(code: int | None) -> str:
-    if code is None:
-        return "an unknown status"
-    if code >= 0:
-        return f"exit code {code}"
-    names = {each.value: each.name for each in signal.Signals}
-    return f"{names.get(-code, 'signal')}({code})"

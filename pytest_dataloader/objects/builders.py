@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from pytest_dataloader.compat.loader_hooks import hooked
-from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.model.origins import is_fetcher, origin_of
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.objects.exceptions import current_stack
 from pytest_dataloader.objects.graph import attributes, is_a, qualified, walk
@@ -75,7 +75,7 @@ def starts_early(loader: Any) -> bool:
 
 def is_fetching() -> bool:
     """Whether a dataset is being read in this thread. It may run a loader of its own."""
-    return any(frame.file.endswith("_utils/fetch.py") for frame in current_stack())
+    return any(is_fetcher(frame.file) for frame in current_stack())
 
 
 def kind_of(loader: Any) -> str:

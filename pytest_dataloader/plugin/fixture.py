@@ -15,6 +15,7 @@ import pytest
 
 from pytest_dataloader.model.cell import Cell, cells_of
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.origins import from_here
 from pytest_dataloader.model.result import Finding, LoaderFailure, Result
 from pytest_dataloader.model.scan import Scan
 from pytest_dataloader.model.sizing import Sizing
@@ -170,7 +171,7 @@ class LoaderFixture:
             expectation._seen.append((result, run))
 
     def _debug_command(self) -> str:
-        file = os.path.relpath(self._item.path, self._item.config.invocation_params.dir)
+        file = from_here(self._item.path, self._item.config.invocation_params.dir)
         test = self._id_in("main").partition("::")[2]
         return f"pytest {shlex.quote(f'{file}::{test}')} --pdb"
 

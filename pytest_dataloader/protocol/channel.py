@@ -9,7 +9,6 @@ crash, and never block a writer. Each trainer of a run has a channel of its own 
 from __future__ import annotations
 
 import ctypes
-import mmap
 import os
 import pickle
 import struct
@@ -22,6 +21,7 @@ from pytest_dataloader.protocol.faults import Provenance
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.system.descriptors import open_now
 from pytest_dataloader.system.files import punch_hole
+from pytest_dataloader.system.shared_files import Log, mapped
 
 SLOTS = 1024
 TRAINER = 0
@@ -139,13 +139,8 @@ class Channel:
     def __init__(self, folder: str, rank: int = 0, others: Iterable[int] = ()) -> None:
         self.folder, self.rank = folder, rank
         self._others = [Channel(folder, each) for each in others if each != rank]
-        self._log = os.open(self.own_path("events"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        descriptor = os.open(self.own_path("board"), os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            os.ftruncate(descriptor, ctypes.sizeof(_Layout))
-            self._map = mmap.mmap(descriptor, ctypes.sizeof(_Layout))
-        finally:
-            os.close(descriptor)
+        self._log = Log(self.own_path("events"))
+        self._map = mapped(self.own_path("board"), ctypes.sizeof(_Layout))
         # By address, since a view made by from_buffer would keep the map from closing.
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self._board = _Layout.from_address(address)
@@ -175,14 +170,15 @@ class Channel:
         # The map keeps a copy of the board's descriptor, and does not tell its number.
         board = os.stat(self.own_path("board"))
         copies = [each for each in open_now() if _is_file(each, board)]
-        return [self._log, *copies, *(fd for other in self.others for fd in other.descriptors())]
+        of_others = [each for other in self.others for each in other.descriptors()]
+        return [self._log.descriptor, *copies, *of_others]
 
     def close(self) -> None:
         for other in self._others:
             other.close()
         del self._board
         self._map.close()
-        os.close(self._log)
+        self._log.close()
 
     def slot(self, number: int) -> Slot:
         slot: Slot = self._board.slots[number]
@@ -218,28 +214,27 @@ class Channel:
             return ()
 
     def emit(self, event: object) -> None:
-        # One write, so that neither another process nor a signal handler can split it.
         data = pickle.dumps(event)
-        os.write(self._log, _LENGTH.pack(len(data)) + data)
+        self._log.append(_LENGTH.pack(len(data)) + data)
 
     def forget_received(self) -> None:
         """Gives back the room of the events that have been read."""
         if self._read_to < self._forgotten + _FORGOTTEN_AT_ONCE:
             return
-        if punch_hole(self._log, self._read_to):
+        if punch_hole(self._log.descriptor, self._read_to):
             self._forgotten = self._read_to
-        elif os.fstat(self._log).st_size == self._read_to:
+        elif os.fstat(self._log.descriptor).st_size == self._read_to:
             # An event that is written between these two lines is lost.
-            os.ftruncate(self._log, 0)
+            os.ftruncate(self._log.descriptor, 0)
             self._read_to = self._forgotten = 0
 
     def receive(self) -> Iterator[object]:
         """The events written since the last call."""
-        end = os.fstat(self._log).st_size
+        end = os.fstat(self._log.descriptor).st_size
         while self._read_to + _LENGTH.size <= end:
-            (size,) = _LENGTH.unpack(os.pread(self._log, _LENGTH.size, self._read_to))
+            (size,) = _LENGTH.unpack(self._log.read(_LENGTH.size, self._read_to))
             start = self._read_to + _LENGTH.size
             if start + size > end:
                 return
             self._read_to = start + size
-            yield pickle.loads(os.pread(self._log, size, start))
+            yield pickle.loads(self._log.read(size, start))

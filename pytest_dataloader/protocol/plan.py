@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from pytest_dataloader.model.cell import Cell
+from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.programs import Experiment, Program, Record, Replay, Train, Watch
 
@@ -74,4 +75,4 @@ class Plan:
 
     @property
     def warm(self) -> bool:
-        return self.cell.start == "spawn" and self.settings.spawn == "warm"
+        return self.cell.start == "spawn" and self.settings.spawn == "warm" and CAN_FORK

@@ -8,7 +8,6 @@ from __future__ import annotations
 import multiprocessing
 import os
 import platform
-import resource
 import shutil
 
 import psutil
@@ -17,7 +16,7 @@ from pytest_dataloader.model.tables import aligned
 from pytest_dataloader.model.units import show_size
 from pytest_dataloader.report.data import Json
 from pytest_dataloader.report.versions import installed
-from pytest_dataloader.system import cgroups, shm
+from pytest_dataloader.system import cgroups, descriptors, shm
 
 _SIZES = ("shm_size", "shm_free", "memory", "memory_limit")
 _LABELS = {"shm_size": "/dev/shm size", "shm_free": "/dev/shm free"}
@@ -36,7 +35,7 @@ def facts() -> Json:
         "memory_limit": cgroups.memory_limit(),
         "shm_size": usage and usage.total,
         "shm_free": usage and usage.free,
-        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        "open_files": descriptors.current_limit(),
         "start_methods": methods,
         "default_start_method": methods[0],
         "shm_backend": backend,

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 from pytest_dataloader.checks import text
 from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.origins import from_here
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.case import Case
@@ -217,7 +218,7 @@ class CandidateWriter:
             failures, runs = self._reducer.flaky
             lines.append(f"It is flaky: it occurred in {failures} of {runs} runs.")
         if folders:
-            path = os.pathsep.join(os.path.relpath(folder) for folder in folders)
+            path = os.pathsep.join(from_here(folder) for folder in folders)
             lines.append(f"Run it with PYTHONPATH={shlex.quote(path)}")
         if case.world_size > 1:
             lines.append(f"It starts itself under torchrun, as {case.world_size} ranks on the CPU.")

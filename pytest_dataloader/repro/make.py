@@ -23,6 +23,7 @@ from pathlib import Path
 import psutil
 
 from pytest_dataloader.checks import text
+from pytest_dataloader.model.origins import from_here
 from pytest_dataloader.model.result import Finding, Reproducer
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.repro import bug_report, privacy
@@ -175,7 +176,7 @@ class _Maker:
                 note=_note([verdict.note, about_data], reducer, secrets),
                 # The bug report holds the signs, and one may quote a secret.
                 signs=[each for each in chosen.signs if privacy.clean_text(each, secrets) == each],
-                folders=[os.path.relpath(each) for each in chosen.folders],
+                folders=[from_here(each) for each in chosen.folders],
                 workers=chosen.case.workers,
                 start=chosen.case.start,
                 is_data_copied=is_copied,

@@ -18,6 +18,7 @@ from pytest_dataloader.checks.text import own_frames
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.cell import MAIN
 from pytest_dataloader.model.codes import COMPARED, MEMORY
+from pytest_dataloader.model.platforms import QUICKEST_START
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.case import Case, Parts
@@ -30,7 +31,8 @@ from pytest_dataloader.repro.shrink import minimal
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import Examined, examine
 from pytest_dataloader.runner.extra_runs import for_current_loader
-from pytest_dataloader.runner.launchers.kinds import FORK
+from pytest_dataloader.runner.launchers.fresh import CannotStart
+from pytest_dataloader.runner.launchers.kinds import QUICKEST
 from pytest_dataloader.runner.supervisor import supervise
 
 #: A fault counts as steady if this many runs all fail.
@@ -94,7 +96,7 @@ def _whole_case(trace: Trace) -> Case:
     start, settings = trace.plan.cell.start, trace.plan.settings
     read_to_the_end = trace.finished and not trace.cut_short
     return Case(
-        start="fork" if start == "main" else start,
+        start=QUICKEST_START if start == "main" else start,
         workers=trace.loader.workers,
         prefetch=trace.loader.prefetch or USUAL_PREFETCH,
         persistent=trace.loader.persistent,
@@ -154,15 +156,20 @@ class Reducer:
     def run(self, case: Case, program: Program | None = None) -> Trace:
         backend = self._trace.plan.backend if case.workers else None
         plan = Plan(case.cell, self._settings_for(case), backend, program or Replay())
-        return supervise(self.job_for(case), plan, FORK, self._quiet())
+        return self._supervise(self.job_for(case), plan)
 
     def ask(self, program: Survey | Extract) -> Any:
         """What the program finds in the whole loader. None if that cannot be built again."""
         case = program.case if isinstance(program, Extract) else self.case
         settings = replace(self._settings, open_files=None, world_size=case.world_size)
-        return supervise(
-            self.job, Plan(MAIN, settings, program=program), FORK, self._quiet()
-        ).answer
+        return self._supervise(self.job, Plan(MAIN, settings, program=program)).answer
+
+    def _supervise(self, job: Job, plan: Plan) -> Trace:
+        try:
+            return supervise(job, plan, QUICKEST, self._quiet())
+        except CannotStart:
+            # A system that cannot fork has no way to run this source, so the trial shows nothing.
+            return Trace(plan)
 
     def _quiet(self) -> Caller:
         def show_trial(_: str) -> None:
@@ -270,10 +277,10 @@ class Reducer:
             if fewer < self.case.world_size and self._try(world_size=fewer):
                 break
         if self._found.without_workers or self._found._between_ranks:
-            self._try(workers=0, start="fork", prefetch=USUAL_PREFETCH, persistent=False)
+            self._try(workers=0, start=QUICKEST_START, prefetch=USUAL_PREFETCH, persistent=False)
         # Under fork, CUDA fails in another way than under the cell's own method.
         if self.case.workers and self._found.code != "cuda-in-worker":
-            self._try(start="fork")
+            self._try(start=QUICKEST_START)
         for workers in (1, 2):
             if workers < self.case.workers and self._try(workers=workers):
                 break

@@ -6,6 +6,7 @@ only on evidence that the plugin caused it, and the result then says so.
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 
 import psutil
@@ -14,13 +15,14 @@ from pytest_dataloader.checks import endings, judge, text
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.job import Job, Script, ScriptLimits
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Train
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.runner import gpu, threads
+from pytest_dataloader.runner import gpu, threads, unsent
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.launchers.fresh import CannotStart
 from pytest_dataloader.runner.launchers.kinds import FORK, FRESH, LAUNCHERS
@@ -96,6 +98,8 @@ def run_fresh(job: Job, plan: Plan, caller: Caller) -> Trace:
 def first_run(job: Job, plan: Plan, caller: Caller) -> Trace:
     """One run, in the kind of trainer that the settings and this process call for."""
     asked = plan.settings.trainer
+    if not CAN_FORK:
+        return _without_fork(job, plan, caller)
     kind = caller.usual_trainer if asked == "auto" else asked
     spoilt = gpu.why_a_fork_fails() if kind == "fork" else None
     if spoilt and asked == "fork":
@@ -115,6 +119,20 @@ def first_run(job: Job, plan: Plan, caller: Caller) -> Trace:
         raise UsageError(f"the trainer cannot use the GPU, since {why}")
     trace.caveats.append(f"CUDA was simulated, since {why}")
     return trace
+
+
+def _without_fork(job: Job, plan: Plan, caller: Caller) -> Trace:
+    if plan.settings.trainer == "fork":
+        raise UsageError("trainer=fork cannot work here, since Windows has no fork")
+    try:
+        return run_fresh(job, plan, caller)
+    except CannotStart as error:
+        if trace := unsent.trace_of(job, plan):
+            return trace
+        raise UsageError(
+            f"on Windows the source goes to a new interpreter, but {error}; pass a function that "
+            "builds the loader"
+        ) from None
 
 
 def _diagnose(trace: Trace) -> Finding | None:
@@ -138,7 +156,9 @@ def _clear_the_fork(job: Job, trace: Trace, found: Finding, caller: Caller) -> O
             )
         return trace, found
     lost = threads.serving(job.source)
-    crashed = found.code == "worker-crash" and sources.is_built(job.source)
+    # macOS's own libraries abort in a fork, whatever the source is.
+    may_be_spoilt = sources.is_built(job.source) or sys.platform == "darwin"
+    crashed = found.code == "worker-crash" and may_be_spoilt
     if not (found.code == "hang" or crashed or (lost and found._error)):
         return trace, found
     plan = replace(trace.plan, settings=replace(trace.plan.settings, stall=short_stall(trace)))

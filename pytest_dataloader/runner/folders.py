@@ -7,6 +7,7 @@ import functools
 import glob
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 
@@ -34,7 +35,7 @@ def pattern() -> str:
 
 def _parent() -> str:
     parent = tempfile.gettempdir()
-    return parent if len(parent) < _LONGEST_TEMP else "/tmp"
+    return parent if len(parent) < _LONGEST_TEMP or sys.platform == "win32" else "/tmp"
 
 
 @functools.cache

@@ -6,7 +6,6 @@ The monitor, in the controller, keeps one of these for each rank of a run.
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from collections.abc import Callable
 
@@ -137,7 +136,7 @@ class RankWatch:
     def _signal(self, slots: dict[int, Slot], number: int) -> None:
         for slot in slots.values():
             with contextlib.suppress(OSError):
-                os.kill(slot.pid, number)
+                signals.ask(slot.pid, number)
 
     def _wait_until(self, done: Callable[[], bool], seconds: float = _ANSWER_SECONDS) -> None:
         deadline = time.monotonic() + seconds

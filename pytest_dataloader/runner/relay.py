@@ -21,6 +21,8 @@ class Relay:
         self._file.close()
 
     def pass_on(self) -> None:
+        # Some C libraries remember that they met the end, until a seek.
+        self._file.seek(_MOST - self._left)
         if self._left and (data := self._file.read(self._left)):
             self._left -= len(data)
             text = self._decoder.decode(data) + ("" if self._left else "\n[more output left out]\n")

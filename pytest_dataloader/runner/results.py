@@ -17,6 +17,7 @@ from pytest_dataloader.model.result import (
     SharedMemory,
 )
 from pytest_dataloader.model.units import count
+from pytest_dataloader.system import descriptors
 
 
 def result_of(trace: Trace, findings: list[Finding], caveats: list[str], seconds: float) -> Result:
@@ -86,6 +87,8 @@ def _weaknesses(trace: Trace) -> Iterator[str]:
         yield "shared memory was estimated from the batches, not limited"
     elif trace.stopped_pacing and plan.paced and trace.finished:
         yield "the workers did not fill their prefetch, so the peak was added up from the batches"
+    if plan.settings.open_files and not descriptors.CAN_LIMIT:
+        yield "open files were not limited, since Windows has no such limit"
     if trace.cuda_was_simulated or plan.settings.cuda == "simulate":
         yield "CUDA was simulated"
     yield from endings.unnoticed_deaths(trace)

@@ -10,6 +10,7 @@ import signal
 import time
 
 from pytest_dataloader.model.places import ErrorInfo
+from pytest_dataloader.model.statuses import was_chosen
 from pytest_dataloader.protocol import descendants
 from pytest_dataloader.protocol.channel import TRAINER
 from pytest_dataloader.protocol.descendants import FIRST, Member
@@ -76,7 +77,7 @@ class SeatWatch(RankWatch):
         trace.finished = False
         if not has_returned:
             self._codes[TRAINER] = code
-        elif code and code > 0:
+        elif code and was_chosen(code):
             error = ErrorInfo("SystemExit", str(code), bases=_EXIT_BASES)
             trace.surfaced = Failure(Phase.CALLBACK, error)
         else:

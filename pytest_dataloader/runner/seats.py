@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from pytest_dataloader.checks.ranks import blame
 from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model.statuses import KILLED
 from pytest_dataloader.model.units import count
 from pytest_dataloader.runner.seat_watch import SeatWatch
 
@@ -32,7 +33,7 @@ def failed_helper(seats: Sequence[SeatWatch]) -> SeatWatch | None:
     trace = next(seat.trace for seat in seats if seat.is_first)
     is_told = bool(trace.surfaced and trace.surfaced.error.type in _OF_A_CHILD)
     # Lightning's first rank kills itself when another has failed.
-    is_killed = any(state.worker < 0 and state.code == -signal.SIGKILL for state in trace.crashed)
+    is_killed = any(state.worker < 0 and state.code == KILLED for state in trace.crashed)
     failed = (seat for seat in seats if seat.has_failed and not seat.is_first)
     helpers = (seat for seat in failed if not seat.member.trains)
     return next(helpers, None) if (is_told or is_killed) and not trace.failures else None

@@ -5,12 +5,12 @@ A pass says nothing of the samples that were never read, and one bad file among 
 
 from __future__ import annotations
 
-import os
 import shlex
 import sys
 from collections.abc import Iterator
 
 from pytest_dataloader.checks.trace import RECENT_BATCHES, Trace
+from pytest_dataloader.model.origins import from_here
 from pytest_dataloader.model.units import count
 from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.job import Job, Script, Target
@@ -59,7 +59,7 @@ def _scan_command(job: Job) -> str:
     source = job.source
     if isinstance(source, Target):
         file = job.surroundings.module_files.get(source.module)
-        words = [f"{os.path.relpath(file) if file else source.module}:{source.attribute}"]
+        words = [f"{from_here(file) if file else source.module}:{source.attribute}"]
         for name, typed in source.arguments.items():
             words += ["--arg", f"{name}={typed}"]
         return f"pytest-dataloader scan {shlex.join(words)}"
@@ -67,5 +67,5 @@ def _scan_command(job: Job) -> str:
         module = sys.modules.get(getattr(source, "__module__", ""))
         name, file = getattr(source, "__name__", ""), getattr(module, "__file__", None)
         if file and getattr(module, name, None) is source:
-            return f"pytest-dataloader scan {shlex.quote(f'{os.path.relpath(file)}:{name}')}"
+            return f"pytest-dataloader scan {shlex.quote(f'{from_here(file)}:{name}')}"
     return "dl.scan(source), or pytest-dataloader scan FILE:FUNCTION"

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import glob
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import IO
 
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.protocol.journal import Journal
+from pytest_dataloader.system import shared_files
 
 
 def of_shard(path: Path, shard: tuple[int, int]) -> Path:
@@ -41,7 +43,7 @@ def for_scanning(path: Path | None) -> Iterator[Journal]:
     if path is None:
         descriptor, name = tempfile.mkstemp(prefix="dl-scan-")
         try:
-            with open(descriptor, "r+b") as temporary:
+            with open(descriptor, "r+b") as temporary, _removed_if_killed(name):
                 yield Journal(temporary, name)
         finally:
             Path(name).unlink(missing_ok=True)
@@ -52,9 +54,18 @@ def for_scanning(path: Path | None) -> Iterator[Journal]:
         yield Journal(file, str(path))
 
 
+def _removed_if_killed(name: str) -> contextlib.AbstractContextManager[None]:
+    """Elsewhere than on Windows, the trainer removes the name as soon as it has the file open."""
+    if sys.platform != "win32":
+        return contextlib.nullcontext()
+    from pytest_dataloader.runner.launchers.sweeping import swept_if_killed
+
+    return swept_if_killed(glob.escape(name))
+
+
 def _lock(file: IO[bytes], path: Path) -> None:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shared_files.lock(file.fileno())
     except BlockingIOError:
         raise UsageError(f"{path} is in use by a scan that is still running") from None
     except OSError:

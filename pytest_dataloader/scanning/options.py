@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_dataloader.model.cell import Cell, cells_of
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.platforms import QUICKEST_START
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.system import cgroups
 
@@ -37,7 +38,8 @@ class Options:
 
 def only_cell(settings: Settings) -> Cell:
     """Outside a test, a scan forks unless the settings or the user's code say otherwise."""
-    cells = cells_of(settings if settings.start_is_given else replace(settings, start=("fork",)))
+    starts = settings.start if settings.start_is_given else (QUICKEST_START,)
+    cells = cells_of(replace(settings, start=starts))
     if len(cells) > 1:
         raise UsageError("a scan reads each sample once: give one `start` and one `workers`")
     return cells[0]

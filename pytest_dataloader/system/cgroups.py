@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def _groups(controller: str, root: Path) -> Iterator[Path]:
     """The folder of this process's group, and of each above it, since all their limits hold."""
+    if sys.platform != "linux":
+        return
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         # Version 2 has one tree, and names no controller.

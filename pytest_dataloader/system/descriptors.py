@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
-import resource
 import stat
+import sys
 
 from pytest_dataloader.model.errors import UsageError
 
+#: Windows limits neither the handles of a process nor, in a way that can be set, its descriptors.
+CAN_LIMIT = sys.platform != "win32"
+if CAN_LIMIT:
+    import fcntl
+    import resource
+
+_LISTINGS = {"linux": "/proc/self/fd", "win32": None}
 #: The descriptors of the test process and of the plugin, by which the limit was raised.
 not_counted: set[int] = set()
 
 
 def open_now() -> list[int]:
-    for folder in ("/proc/self/fd", "/dev/fd"):
+    if folder := _LISTINGS.get(sys.platform, "/dev/fd"):
         with contextlib.suppress(OSError):
             return [int(name) for name in os.listdir(folder)]
     return []
@@ -29,11 +35,17 @@ def _is_open(descriptor: int) -> bool:
     return True
 
 
+def current_limit() -> int | None:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] if CAN_LIMIT else None
+
+
 def set_limit(limit: int, own: list[int] | None = None) -> None:
     """Leaves the user's code `limit` descriptors, with the standard streams among them.
 
     `own` are the plugin's, and come on top. By default so does all that is open now.
     """
+    if not CAN_LIMIT:
+        return
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     not_counted.clear()
     for descriptor in sorted(open_now() if own is None else own):

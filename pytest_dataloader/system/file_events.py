@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+import sys
 from collections.abc import Iterable
 
 from pytest_dataloader.system.libc import call
@@ -27,8 +28,9 @@ class FileEvents:
         self._folders: dict[int, str] = {}
         self._descriptor: int | None = None
         # Only Linux has the call, and it allows each user only so many watches.
-        with contextlib.suppress(OSError):
-            self._descriptor = call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                self._descriptor = call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
         # Finding the folders may take a while, and nothing would read the events meanwhile.
         for folder in list(folders) if self._descriptor is not None else ():
             self._watch(folder)

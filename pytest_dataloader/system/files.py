@@ -25,7 +25,7 @@ def write_whole(path: Path, text: str) -> None:
     # The draft does not take the target's name, which may be as long as a name can be.
     draft = target.with_name(f".dataloader-{os.urandom(6).hex()}")
     try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

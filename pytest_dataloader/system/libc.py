@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 
 
 @functools.cache
@@ -13,7 +14,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def call(name: str, *args: object) -> int:
-    function = getattr(_libc(), name, None)
+    function = None if sys.platform == "win32" else getattr(_libc(), name, None)
     if function is None:
         raise OSError(f"this system has no {name}()")
     result = int(function(*(ctypes.c_ulong(arg) if isinstance(arg, int) else arg for arg in args)))

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import subprocess
+import sys
 from dataclasses import dataclass
 
 import psutil
@@ -25,15 +26,23 @@ class Reading:
 
 
 def read(pid: int) -> Reading:
-    try:
-        with open(f"/proc/{pid}/smaps_rollup") as file:
-            rows = [line.split() for line in file]
-    except OSError:
-        with contextlib.suppress(psutil.Error, OSError):
-            full = psutil.Process(pid).memory_full_info()
-            pss = getattr(full, "pss", full.uss)
-            return Reading(full.uss, pss, full.rss, pss, full.uss)
-        return Reading()
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return _read_rollup(pid)
+    with contextlib.suppress(psutil.Error, OSError):
+        full = psutil.Process(pid).memory_full_info()
+        pss = getattr(full, "pss", full.uss)
+        return Reading(full.uss, pss, full.rss, pss, full.uss)
+    with contextlib.suppress(psutil.Error, OSError):
+        # Some systems do not tell which pages are shared, so all count as the process's own.
+        resident = psutil.Process(pid).memory_info().rss
+        return Reading(resident, resident, resident, resident, resident)
+    return Reading()
+
+
+def _read_rollup(pid: int) -> Reading:
+    with open(f"/proc/{pid}/smaps_rollup") as file:
+        rows = [line.split() for line in file]
     size = collections.Counter({row[0][:-1]: int(row[1]) * 1024 for row in rows[1:]})
     share = size.get("Pss_Anon", min(size["Pss"], size["Anonymous"]))
     private = min(size["Private_Dirty"] - size["Pss_Shmem"], share)

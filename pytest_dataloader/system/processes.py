@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import os
 import signal
+import sys
 import tempfile
 import time
 import warnings
@@ -35,7 +36,27 @@ def let_children_read_memory() -> None:
 
 
 def die_with_parent() -> None:
-    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if sys.platform == "linux":
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def stop_hearing_of_children() -> None:
+    """torch's handler raises for each worker that dies, wherever this process happens to be."""
+    if sys.platform != "win32":
+        # A script may load in a thread that can set no handler.
+        with contextlib.suppress(ValueError):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def of_this_run(*adopters: int) -> list[psutil.Process]:
+    """For a trainer. Orphans are its reaper's children, or on Windows members of its job."""
+    if sys.platform == "win32":
+        from pytest_dataloader.system.windows import jobs
+
+        members = jobs.members()
+        return [each for each in psutil.process_iter() if each.pid in members]
+    roots = map(psutil.Process, (os.getppid(), *adopters))
+    return [each for root in roots for each in root.children(recursive=True)]
 
 
 def descendants() -> list[psutil.Process]:
@@ -63,7 +84,9 @@ def is_own_child(pid: int) -> bool:
 
 
 def exit_code(pid: int) -> int | None:
-    """Of a dead process that its parent has not yet collected."""
+    """Of a dead process that its parent has not yet collected. Only Linux tells."""
+    if sys.platform != "linux":
+        return None
     try:
         with open(f"/proc/{pid}/stat") as file:
             return os.waitstatus_to_exitcode(int(file.read().split()[-1]))

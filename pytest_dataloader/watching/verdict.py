@@ -8,7 +8,7 @@ from dataclasses import replace
 from pytest_dataloader.checks import judge, scope, text
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.model.units import exit_status
+from pytest_dataloader.model.statuses import exit_status
 from pytest_dataloader.protocol.progress import Phase
 
 _OWN_CODE = (Phase.SOURCE, Phase.CALLBACK, Phase.DONE)

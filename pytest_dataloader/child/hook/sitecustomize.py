@@ -110,7 +110,8 @@ def _fix_hashes(seed: int) -> None:
     is_rank = os.environ.get(_LINEAGE) or "LOCAL_RANK" in os.environ
     if os.environ.pop(_OWN_HASH_SEED, None):
         del os.environ["PYTHONHASHSEED"]
-    elif is_rank and "PYTHONHASHSEED" not in os.environ:
+    # On Windows the new program would be another process, which the launcher does not know.
+    elif is_rank and "PYTHONHASHSEED" not in os.environ and sys.platform != "win32":
         variables = {**os.environ, "PYTHONHASHSEED": str(seed), _OWN_HASH_SEED: "1"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 

@@ -25,7 +25,7 @@ from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.objects.traits import traits_of
 from pytest_dataloader.protocol.channel import Channel, Slot
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.protocol.signals import DUMP_STACK
+from pytest_dataloader.protocol.signals import DUMP_STACK, answer_with_stack
 from pytest_dataloader.system import descriptors
 from pytest_dataloader.system.streams import flush_streams
 
@@ -41,7 +41,7 @@ def main(_importable: None, task: Task, number: int, to_trainer: Connection) -> 
     slot = channel.slot(number)
     stack = os.open(channel.own_path(f"stack-{number}"), os.O_CREAT | os.O_WRONLY | os.O_TRUNC)
     faulthandler.enable(stack)
-    faulthandler.register(DUMP_STACK, stack)
+    answer_with_stack(DUMP_STACK, stack)
     try:
         slot.enter(Phase.INIT)
         _become_worker(task, number)

@@ -3,6 +3,8 @@
 `runner/launchers/sweeping.py` calls `run` in the fork. It is for files that exist while no reaper
 does. Reapers that start later inherit the pipe's other end, so the sweeper acts only after they
 have ended their processes, and nothing can make the files again.
+
+On Windows the sweeper is a new interpreter.
 """
 
 from __future__ import annotations
@@ -12,8 +14,14 @@ import gc
 import glob
 import os
 import shutil
+import time
 from collections.abc import Iterable
 from typing import NoReturn
+
+from pytest_dataloader.model.platforms import CAN_FORK
+
+#: Windows is only then ending the run's processes, whose open files cannot be removed.
+_ENDING_SECONDS = 2.0
 
 
 def run(patterns: Iterable[str], from_controller: int) -> NoReturn:
@@ -21,9 +29,12 @@ def run(patterns: Iterable[str], from_controller: int) -> NoReturn:
     try:
         # A collection here would run the finalizers of the test's garbage a second time.
         gc.disable()
-        # A signal to the test's process group must not end this process too.
-        os.setsid()
+        if CAN_FORK:
+            # A signal to the test's process group must not end this process too.
+            os.setsid()
         if not os.read(from_controller, 1):
+            if not CAN_FORK:
+                time.sleep(_ENDING_SECONDS)
             for pattern in patterns:
                 _remove(pattern)
     finally:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import resource
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from pytest_dataloader.objects.open_files import holder_of_most
 from pytest_dataloader.protocol.faults import Descriptors
-from pytest_dataloader.system.descriptors import kind_of, not_counted
+from pytest_dataloader.system.descriptors import current_limit, kind_of, not_counted
 
 #: A failed call has already closed what it opened, so a process at its limit shows a little less.
 _MARGIN = 10
@@ -19,7 +18,8 @@ _MOST_COUNTED = 2**16
 
 def census(roots: Mapping[str, Any]) -> Descriptors | None:
     """The open files by kind, if the limit is at hand. Opens nothing to find out."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if (limit := current_limit()) is None:
+        return None
     kinds: Counter[str] = Counter()
     by_folder: dict[str, list[str]] = {}
     spare = 0

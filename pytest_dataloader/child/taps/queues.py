@@ -11,6 +11,7 @@ import multiprocessing.queues
 import queue
 import re
 import select
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -73,6 +74,9 @@ class CountingQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     wait_for: Callable[[Any, float], bool] | None = None
 
     def is_full_pipe(self) -> bool:
+        if sys.platform == "win32":
+            # It cannot be asked there. It holds only 8 KiB, so any data may be filling it.
+            return bool(self._reader.poll())
         poller = select.poll()
         poller.register(self._writer, select.POLLOUT)
         return not poller.poll(0)

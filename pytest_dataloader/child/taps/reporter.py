@@ -10,7 +10,6 @@ import contextlib
 import faulthandler
 import functools
 import os
-import signal
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,6 +21,7 @@ from pytest_dataloader.objects import holdings
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.objects.graph import walk
 from pytest_dataloader.objects.structure import shared_bytes, tensors_among
+from pytest_dataloader.protocol import signals
 from pytest_dataloader.protocol.batches import Batch, ShmFull
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.descendants import FIRST
@@ -60,18 +60,18 @@ class Reporter:
         self._baseline: int | None = None
         self._held_before: tuple[Holding, ...] = ()
         self.catch_crashes()
-        faulthandler.register(DUMP_STACK, self._stack, all_threads=True)
+        signals.answer_with_stack(DUMP_STACK, self._stack)
         self.hidden_errors = HiddenErrors(self.slot, self.emit)
         try:
             if self.plan.memory_limit:
-                signal.signal(REPORT_MEMORY, lambda *_: self.report_memory(explain=True))
+                signals.answer(REPORT_MEMORY, lambda: self.report_memory(explain=True))
             if TRACE_ERRORS:
-                signal.signal(TRACE_ERRORS, self.hidden_errors.on_signal)
+                signals.answer_in_main_thread(TRACE_ERRORS, self.hidden_errors.on_signal)
         except ValueError:
             # A script's process may join in a thread that can set no handler. A signal with none
             # would kill it.
             for number in filter(None, (REPORT_MEMORY, TRACE_ERRORS)):
-                faulthandler.register(number, self._stack, all_threads=True)
+                signals.answer_with_stack(number, self._stack)
 
     @property
     def descriptors(self) -> list[int]:

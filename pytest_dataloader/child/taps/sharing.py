@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import threading
 import time
@@ -25,7 +24,7 @@ from pytest_dataloader.protocol.batches import ShmUse
 from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Note
-from pytest_dataloader.system import shm
+from pytest_dataloader.system import shared_files, shm
 from pytest_dataloader.system.shm import emulated
 
 #: Reading the emulated meter takes a millisecond, so small allocations are read together.
@@ -70,8 +69,8 @@ class Sharing:
         pages = whole_pages(size)
         with self._turn, contextlib.ExitStack() as stack:
             if self._lock is not None:
-                fcntl.flock(self._lock, fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, self._lock, fcntl.LOCK_UN)
+                shared_files.lock(self._lock, wait=True)
+                stack.callback(shared_files.unlock, self._lock)
             self.sweep()
             self._unread += pages
             is_read = not self._emulated or self._unread >= _UNREAD

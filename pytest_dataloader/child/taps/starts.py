@@ -20,7 +20,8 @@ def install() -> None:
     _tell_of(subprocess.Popen, "__init__", lambda args, _: args[0].pid)
     _tell_of(threading.Thread, "start", lambda args, _: args[0].native_id)
     for name in ("fork", "posix_spawn", "posix_spawnp"):
-        _tell_of(os, name, lambda _, pid: pid)
+        if hasattr(os, name):
+            _tell_of(os, name, lambda _, pid: pid)
 
 
 def _tell_of(owner: Any, name: str, number_of: Callable[[tuple[Any, ...], Any], int]) -> None:

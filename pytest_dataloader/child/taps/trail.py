@@ -17,6 +17,7 @@ import traceback
 from typing import Any
 
 from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.objects import records
 from pytest_dataloader.objects.graph import is_a
 from pytest_dataloader.protocol.channel import Slot
@@ -43,8 +44,9 @@ def _hear(event: str, args: tuple[Any, ...]) -> None:
 @functools.cache
 def _install() -> None:
     sys.addaudithook(_hear)
-    # A process that a dataset forks would write to its parent's slot.
-    os.register_at_fork(after_in_child=stop)
+    if CAN_FORK:
+        # A process that a dataset forks would write to its parent's slot.
+        os.register_at_fork(after_in_child=stop)
 
 
 def stop() -> None:

@@ -30,12 +30,19 @@ def start_interpreter(path: str, setup: TrainerSetup, hash_seed: int, rank: int)
     """The reaper's child calls this, and goes on as a new interpreter in `main`."""
     if setup.template_socket is not None:
         os.set_inheritable(setup.template_socket, True)
-    if "PYTHONHASHSEED" not in os.environ:
-        # Ranks that torchrun starts do not agree on the order of a set either.
-        os.environ["PYTHONHASHSEED"] = str(hash_seed + rank)
-        os.environ[_OWN_HASH_SEED] = "1"
-    code = f"import {__name__} as entry; entry.main(sys.argv[1], {rank})"
-    os.execv(sys.executable, python_command(code, path))
+    os.environ.update(variables(hash_seed, rank))
+    os.execv(sys.executable, command(path, rank))
+
+
+def command(path: str, rank: int) -> list[str]:
+    return python_command(f"import {__name__} as entry; entry.main(sys.argv[1], {rank})", path)
+
+
+def variables(hash_seed: int, rank: int) -> dict[str, str]:
+    if "PYTHONHASHSEED" in os.environ:
+        return {}
+    # Ranks that torchrun starts do not agree on the order of a set either.
+    return {"PYTHONHASHSEED": str(hash_seed + rank), _OWN_HASH_SEED: "1"}
 
 
 def main(path: str, rank: int) -> NoReturn:

@@ -7,7 +7,6 @@ boards, so every collective that the group sees is one of the user's own.
 from __future__ import annotations
 
 import os
-import signal
 import sys
 import time
 
@@ -18,8 +17,9 @@ from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.protocol.setup import TrainerSetup
+from pytest_dataloader.system import processes
 
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_LOOPBACKS = {"linux": "lo", "darwin": "lo0"}
 _POLL_SECONDS = 0.001
 #: Between the seeds of two ranks, so that a script which adds its rank to one meets no other's.
 _SEEDS_APART = 1_000_003
@@ -39,7 +39,8 @@ def join(setup: TrainerSetup) -> None:
             "init_process_group from the test and from what it imports"
         )
     set_variables(setup)
-    os.environ["GLOO_SOCKET_IFNAME"] = _LOOPBACK
+    if loopback := _LOOPBACKS.get(sys.platform):
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
     store = torch.distributed.FileStore(os.path.join(setup.process.folder, "group"), size)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
@@ -90,6 +91,6 @@ def _is_behind(other: Channel, steps: int) -> bool:
 def stay(channel: Channel) -> None:
     """A rank that is done waits for the reaper. Its exit would fail the others' collectives."""
     if channel.others:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        processes.stop_hearing_of_children()
         while True:
-            signal.pause()
+            time.sleep(60)

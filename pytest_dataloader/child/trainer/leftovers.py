@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import threading
 import time
 
@@ -17,6 +16,7 @@ import psutil
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.protocol.lifetimes import Alive, Living
 from pytest_dataloader.protocol.programs import Train
+from pytest_dataloader.system import processes
 
 #: After an experiment's last pass, what is only finishing its work gets this long to do so.
 _GRACE_SECONDS = 5.0
@@ -79,9 +79,8 @@ def _living() -> tuple[Living, ...]:
 
 def _processes() -> list[Living]:
     found = []
-    for adopter in (os.getppid(), *_templates):
-        for process in psutil.Process(adopter).children(recursive=True):
-            with contextlib.suppress(psutil.Error), process.oneshot():
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(Living(False, process.pid, process.name()))
+    for process in processes.of_this_run(*_templates):
+        with contextlib.suppress(psutil.Error), process.oneshot():
+            if process.status() != psutil.STATUS_ZOMBIE:
+                found.append(Living(False, process.pid, process.name()))
     return found

@@ -15,7 +15,6 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -32,7 +31,7 @@ from pytest_dataloader.protocol.channel import TRAINER
 from pytest_dataloader.protocol.descendants import FIRST, LINEAGE, RUN, Member, ScriptChannel
 from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.setup import TrainerSetup
-from pytest_dataloader.system import environment
+from pytest_dataloader.system import environment, processes
 from pytest_dataloader.system.streams import flush_streams
 
 #: An interpreter takes a while to exit, and rank 0 serves the group's store for that long.
@@ -236,8 +235,7 @@ class Follower:
         flush_streams()
         self._channel.emit(Note("stays", True))
         self._channel.slot(TRAINER).enter(Phase.DONE)
-        with contextlib.suppress(ValueError):  # It is not the main thread.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        processes.stop_hearing_of_children()
         try:
             # If the reaper is killed, the controller still removes the folder.
             while os.path.isdir(self._folder):

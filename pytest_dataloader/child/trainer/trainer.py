@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import signal
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -28,7 +27,6 @@ from pytest_dataloader.child.trainer import (
     script,
     script_start,
     targets,
-    warm_spawn,
     worker_context,
     workers,
 )
@@ -40,14 +38,18 @@ from pytest_dataloader.child.trainer.script_loaders import Observer
 from pytest_dataloader.child.trainer.script_pacing import ScriptObserver
 from pytest_dataloader.compat import exit_handlers, process_state, resource_tracker
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.objects import generators, open_files, sources
 from pytest_dataloader.protocol.descendants import FIRST, RUN
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.setup import TrainerSetup
-from pytest_dataloader.system import descriptors, environment
+from pytest_dataloader.system import descriptors, environment, processes
 from pytest_dataloader.system.shm import emulated
 from pytest_dataloader.system.streams import flush_streams
+
+if CAN_FORK:
+    from pytest_dataloader.child.trainer import warm_spawn
 
 
 class Trainer:
@@ -157,9 +159,7 @@ class Trainer:
             self._leave()
 
     def report(self, error: BaseException) -> None:
-        # torch's handler raises for each worker that dies, wherever this process happens to be.
-        with contextlib.suppress(ValueError):  # A script may load in another thread.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        processes.stop_hearing_of_children()
         workers.report_deaths()
         workers.report_bad_exits()
         failure = self._reporter.failure(self._pacer.phase_of(error), error)

@@ -12,12 +12,16 @@ import time
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import leftovers, warm_spawn
+from pytest_dataloader.child.trainer import leftovers
 from pytest_dataloader.child.worker import worker
+from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.objects.pickles import find_culprits
 from pytest_dataloader.protocol.lifetimes import WaitedForExit
 from pytest_dataloader.protocol.progress import Note, Phase
 from pytest_dataloader.protocol.setup import ProcessSetup
+
+if CAN_FORK:
+    from pytest_dataloader.child.trainer import warm_spawn
 
 #: A wait for a worker's exit is told of if it takes longer, and shows progress this often.
 _LONG_WAIT = 0.25
@@ -100,15 +104,7 @@ class WorkerProcess(worker.WatchedProcess):
         super().terminate()
 
 
-class ForkedWorker(WorkerProcess, contexts.ForkProcess):
-    pass
-
-
 class SpawnedWorker(WorkerProcess, contexts.SpawnProcess):
-    pass
-
-
-class ServedWorker(WorkerProcess, contexts.ForkServerProcess):
     pass
 
 
@@ -130,8 +126,14 @@ class ForeignWorker(WorkerProcess):
         return vars(process).pop("launch")(process)
 
 
-BY_START_METHOD: dict[str, type[WorkerProcess]] = {
-    "fork": ForkedWorker,
-    "spawn": SpawnedWorker,
-    "forkserver": ServedWorker,
-}
+BY_START_METHOD: dict[str, type[WorkerProcess]] = {"spawn": SpawnedWorker}
+
+if CAN_FORK:
+
+    class ForkedWorker(WorkerProcess, contexts.ForkProcess):
+        pass
+
+    class ServedWorker(WorkerProcess, contexts.ForkServerProcess):
+        pass
+
+    BY_START_METHOD |= {"fork": ForkedWorker, "forkserver": ServedWorker}

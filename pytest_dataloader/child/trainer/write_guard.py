@@ -68,7 +68,7 @@ class WriteGuard:
         """What the script is about to do, if it must not."""
         if event in _COMMANDS:
             return "run a command"
-        if event == "socket.connect" and args[0].family != socket.AF_UNIX:
+        if event == "socket.connect" and args[0].family != getattr(socket, "AF_UNIX", None):
             return "open a connection"
         if event in _REMOVALS:
             return self._change_of(args[0])

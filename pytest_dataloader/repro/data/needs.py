@@ -38,6 +38,13 @@ class Needs:
         return bool(self.files or self.blanks or self.records or self._absolute_places)
 
     @property
+    def spans_drives(self) -> bool:
+        """No one folder can then mirror all of it. Only Windows has drives."""
+        paths = [*self.files, *self.blanks, *(place.path for place in self._absolute_places)]
+        paths += [os.getcwd()] if self.uses_cwd else []
+        return len({os.path.splitdrive(path)[0].lower() for path in paths}) > 1
+
+    @property
     def contents(self) -> dict[str, str]:
         """The path of each file of the data folder, by its name there."""
         named = {self.name_of(path): path for path in sorted(self.files)}
@@ -80,8 +87,8 @@ class Needs:
 
     def name_of(self, path: str) -> str:
         if path in self.records:
-            return os.path.join(_RECORDS, os.path.basename(path))
-        return os.path.relpath(self._masked(path), self._root)
+            return f"{_RECORDS}/{os.path.basename(path)}"
+        return _relative(self._masked(path), self._root)
 
     def _masked(self, path: str) -> str:
         home = os.path.expanduser("~")
@@ -90,7 +97,7 @@ class Needs:
         return os.path.join(os.path.dirname(home), _ANYONE) + path.removeprefix(home)
 
     def _way_to(self, path: str) -> str:
-        return os.path.relpath(self.name_of(path), self.name_of(self.working_folder))
+        return _relative(self.name_of(path), self.name_of(self.working_folder))
 
     def relocated(self, code: str) -> str:
         """The code, with its absolute paths leading into the script's working folder."""
@@ -101,9 +108,14 @@ class Needs:
         # The longest goes first, since it may begin with another.
         for written in sorted(ways, key=len, reverse=True):
             for old, new in zip(_spellings(written), _spellings(ways[written]), strict=True):
-                pattern = rf"""(?<=["']){re.escape(old)}(?=["'/])"""
+                pattern = rf"""(?<=["']){re.escape(old)}(?=["'/{re.escape(os.sep)}])"""
                 code = re.sub(pattern, new.replace("\\", r"\\"), code)
         return code
+
+
+def _relative(path: str, start: str) -> str:
+    """With slashes, so that a script from Windows runs on any system."""
+    return os.path.relpath(path, start).replace(os.sep, "/")
 
 
 def _spellings(text: str) -> list[str]:

@@ -21,6 +21,7 @@ from pytest_dataloader.system.shm import SHM
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/nix", "/proc", "/sbin", "/sys", "/usr")
 #: The parts of a Python installation. Its prefix may be the project's folder too.
 _INSTALLED = ("bin", "etc", "include", "lib", "lib64", "pyvenv.cfg", "share", "ssl")
+_INSTALLED_ON_WINDOWS = ("DLLs", "Lib", "Library", "Scripts")
 #: Libraries search these for plugins, so an installed project's are read by every program.
 _METADATA = (".egg-info", ".dist-info")
 _LONGEST_PATH = 4096
@@ -40,7 +41,9 @@ class Place:
 
     @property
     def is_relative(self) -> bool:
-        return self.written is not None and not self.written.startswith((os.sep, "~"))
+        if self.written is None:
+            return False
+        return not (os.path.isabs(self.written) or self.written.startswith("~"))
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -51,7 +54,9 @@ def is_within(path: str, folder: str) -> bool:
 def ambient() -> tuple[str, ...]:
     """What a script's reader has too: the system, Python, its libraries, and their settings."""
     prefixes = (sys.prefix, sys.base_prefix)
-    paths = [*_SYSTEM, *(os.path.join(prefix, part) for prefix in prefixes for part in _INSTALLED)]
+    parts = (*_INSTALLED, *_INSTALLED_ON_WINDOWS) if sys.platform == "win32" else _INSTALLED
+    paths = [*_SYSTEM, *(os.path.join(prefix, part) for prefix in prefixes for part in parts)]
+    paths.append(os.environ.get("SYSTEMROOT", ""))
     paths += [*site.getsitepackages(), site.getusersitepackages(), *library_path()]
     paths += [sys.executable, os.path.dirname(torch.__file__), sys.pycache_prefix or ""]
     paths += glob.glob(os.path.join(glob.escape(os.path.expanduser("~")), ".*"))
@@ -102,7 +107,7 @@ def _existing_part(text: str) -> str | None:
     """A pattern, or the name of a missing file, still names the folder that it begins with."""
     if len(text) > _LONGEST_PATH or "\0" in text:
         return None
-    while text.strip("./~"):
+    while os.path.splitdrive(text)[1].strip(f"./~{os.sep}"):
         if os.path.exists(os.path.expanduser(text)):
             return text.rstrip(os.sep)
         text = os.path.dirname(text)

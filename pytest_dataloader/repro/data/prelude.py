@@ -7,12 +7,19 @@ its data folder is a copy or the user's whole dataset, and what it makes lands i
 from __future__ import annotations
 
 import os
+import sys
 
 from pytest_dataloader.repro import layout
 from pytest_dataloader.repro.data.needs import Needs
 from pytest_dataloader.repro.data.places import is_within
 
-IMPORTS = frozenset({"import os", "import tempfile"})
+if sys.platform == "win32":
+    # Few users may make links there, and a process cannot remove the folder that it is in.
+    IMPORTS = frozenset({"import os", "import shutil", "import tempfile"})
+    _LINK, _FOLDER = "shutil.copyfile", "tempfile.TemporaryDirectory(ignore_cleanup_errors=True)"
+else:
+    IMPORTS = frozenset({"import os", "import tempfile"})
+    _LINK, _FOLDER = "os.symlink", "tempfile.TemporaryDirectory()"
 #: `main` only accepts the option, which has been read by then.
 OPTION = 'parser.add_argument("--data", help="the folder that holds the data files")'
 
@@ -33,7 +40,7 @@ if lacking(data):
 _LINKS = """\
 for name in needed:
     os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
-    os.symlink(os.path.join(data, name), name)"""
+    {link}(os.path.join(data, name), name)"""
 _EMPTY_FILES = """\
     os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
     open(name, "x").close()"""
@@ -43,9 +50,9 @@ def blocks(needs: Needs) -> list[str]:
     lines = ['"""Moves to a new folder, which holds only what the fault needs."""']
     if needs.contents:
         lines += _finding(needs)
-    lines += ["folder = tempfile.TemporaryDirectory()", "os.chdir(folder.name)"]
+    lines += [f"folder = {_FOLDER}", "os.chdir(folder.name)"]
     if needs.contents:
-        lines.append(_LINKS)
+        lines.append(_LINKS.format(link=_LINK))
     lines += _blanks(needs)
     if (start := needs.name_of(needs.working_folder)) != os.curdir:
         lines += [f"os.makedirs({start!r}, exist_ok=True)", f"os.chdir({start!r})"]

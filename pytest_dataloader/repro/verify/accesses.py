@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_dataloader.model.origins import from_here
 from pytest_dataloader.repro.data.places import is_within
 
 
@@ -30,7 +31,7 @@ def accesses_in(log: Path, sandbox: str, working_folder: str) -> Accesses:
         path = os.path.normpath(os.path.join(cwd, given))
         is_local = not os.path.isabs(given)
         if is_within(cwd, sandbox) and (is_local or is_within(path, sandbox)):
-            path = os.path.normpath(os.path.join(working_folder, os.path.relpath(path, cwd)))
+            path = os.path.normpath(os.path.join(working_folder, from_here(path, cwd)))
             is_local = True
         elif is_within(path, sandbox):
             continue

@@ -90,6 +90,8 @@ class Verifier:
         if seen.objection:
             return self._of_project(seen) if not needs.records else self._of_standalone(needs, seen)
         for offered in self._offers(needs, seen):
+            if offered.spans_drives:
+                return self._of_project(replace(seen, remark="its files lie on several drives"))
             trial = self._apart(offered)
             if not trial.objection:
                 return self._of_standalone(*self._with_fewest_files(offered, trial))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import select
 import socket
 import time
@@ -38,17 +39,8 @@ class Launched:
     """A run in progress."""
 
     container: Container
-    _to_reaper: socket.socket
-
-    def wait(self, seconds: float) -> bool:
-        """Returns early when a trainer has ended. False if the reaper itself is gone."""
-        poller = select.poll()
-        poller.register(self._to_reaper, select.POLLIN)
-        if not poller.poll(1000 * seconds):
-            return True
-        with contextlib.suppress(ConnectionError):
-            return bool(self._to_reaper.recv(16))
-        return False
+    #: Waits for some seconds, or until a trainer has ended. False if the reaper itself is gone.
+    wait: Callable[[float], bool]
 
 
 class Launcher(abc.ABC):
@@ -81,7 +73,8 @@ class Launcher(abc.ABC):
                     to_reaper.close()
                     reaper.run(channel, plan, to_controller, entry)
             try:
-                yield Launched(setup.container.with_relative(reaper_pid), to_reaper)
+                container = setup.container.with_relative(reaper_pid)
+                yield Launched(container, functools.partial(_wait, to_reaper))
             finally:
                 _dismiss(reaper_pid, to_reaper)
                 if plan.warm:
@@ -108,6 +101,16 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def _wait(to_reaper: socket.socket, seconds: float) -> bool:
+    poller = select.poll()
+    poller.register(to_reaper, select.POLLIN)
+    if not poller.poll(1000 * seconds):
+        return True
+    with contextlib.suppress(ConnectionError):
+        return bool(to_reaper.recv(16))
+    return False
 
 
 def _dismiss(reaper_pid: int, to_reaper: socket.socket) -> None:

@@ -1,4 +1,4 @@
-"""Runs a `Command` under a reaper of its own. Runs in the controller.
+"""Runs a `Command` under a reaper of its own, or on Windows in a job. Runs in the controller.
 
 However `run_command` ends, the program and all that it started are gone when it returns.
 """
@@ -10,6 +10,7 @@ import json
 import os
 import select
 import socket
+import sys
 import time
 from collections.abc import Callable
 
@@ -25,6 +26,10 @@ _POLL_MILLISECONDS = 50
 
 def run_command(command: Command, seconds: float, meanwhile: Callable[[], None]) -> int | None:
     """The exit status, or None if it did not end in time. Raises OSError if it cannot start."""
+    if sys.platform == "win32":
+        from pytest_dataloader.runner.launchers import windows
+
+        return windows.run_command(command, seconds, meanwhile)
     to_reaper, to_controller = socket.socketpair()
     with to_reaper:
         with to_controller:

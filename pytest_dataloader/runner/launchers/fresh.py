@@ -26,7 +26,7 @@ from pytest_dataloader.runner.launchers.sweeping import swept_if_killed
 from pytest_dataloader.system import processes
 
 #: One for all of this process's fresh trainers, so that their runs can be compared.
-_HASH_SEED = random.SystemRandom().randrange(1, 2**31)
+HASH_SEED = random.SystemRandom().randrange(1, 2**31)
 #: Pickling may take as long as `stall`, or this long if that is more.
 _PICKLING_SECONDS = 15.0
 
@@ -40,7 +40,7 @@ class FreshLauncher(Launcher):
 
     def _entry(self, job: Job, setup: TrainerSetup, deadline: float | None) -> Entry:
         path = os.path.join(setup.process.folder, "job")
-        write = functools.partial(_write, path, job, setup)
+        write = functools.partial(write_job, path, job, setup)
         seconds = max(_PICKLING_SECONDS, setup.process.plan.settings.stall)
         if deadline:
             seconds = min(seconds, (deadline - time.monotonic()) / 2)
@@ -52,10 +52,10 @@ class FreshLauncher(Launcher):
             raise CannotStart("pickling it crashed or took too long")
         if obstacle:
             raise CannotStart(obstacle)
-        return functools.partial(fresh.start_interpreter, path, setup, _HASH_SEED)
+        return functools.partial(fresh.start_interpreter, path, setup, HASH_SEED)
 
 
-def _write(path: str, job: Job, setup: TrainerSetup) -> str:
+def write_job(path: str, job: Job, setup: TrainerSetup) -> str:
     """Returns why the job cannot be pickled, or an empty string."""
     job = replace(job, surroundings=replace(job.surroundings, renamed_modules={}))
     try:

@@ -53,7 +53,8 @@ class Template:
 
     def stop(self) -> None:
         # A template that is ready ends its workers and itself when the socket closes.
-        self.socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):  # macOS raises if the template has died.
+            self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
         if self._answer != "ready":
             self._process.kill()

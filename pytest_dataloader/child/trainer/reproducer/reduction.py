@@ -13,6 +13,7 @@ from typing import Any
 import torch.utils.data as data
 
 from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.model.platforms import QUICKEST_START
 from pytest_dataloader.objects.graph import attributes, is_a, is_array, is_tensor, walk
 from pytest_dataloader.protocol.case import Case, Parts
 
@@ -93,7 +94,9 @@ def _attributes(dataset: Any) -> Iterator[tuple[str, Any, str]]:
 
 
 def parts_of(inner: Any) -> Parts:
-    whole = Case(start="fork", workers=0, prefetch=0, persistent=False, epochs=1, batches=None)
+    whole = Case(
+        start=QUICKEST_START, workers=0, prefetch=0, persistent=False, epochs=1, batches=None
+    )
     present = [name.replace("shuffle", "sampler") for name in options_of(whole, inner)]
     deletable, lengths, lists = [], {}, []
     for path, holder, name in _attributes(inner.dataset):

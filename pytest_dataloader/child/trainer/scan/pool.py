@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing.connection
-import os
-import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,12 +15,12 @@ from pytest_dataloader.child.reader.task import Importable, Task
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer.scan.blocks import Blocks
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.model.units import exit_status
+from pytest_dataloader.model.statuses import exit_status
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.journal import Stretch
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.protocol.signals import DUMP_STACK
+from pytest_dataloader.protocol.signals import DUMP_STACK, ask
 
 _LOOK_SECONDS = 0.1
 #: A reader may take this long to start, or `stall` if that is more.
@@ -102,16 +100,19 @@ class Pool:
         if code is not None:
             self._replace(running, "worker-crash", f"died with {exit_status(code)}")
         elif running.block and self._is_stuck(running):
-            os.kill(running.process.pid, DUMP_STACK)
+            ask(running.process.pid, DUMP_STACK)
             time.sleep(_DUMP_SECONDS)
             if self._is_stuck(running):
-                os.kill(running.process.pid, signal.SIGKILL)
+                running.process.kill()
                 running.process.join(_LEAVING_SECONDS)
                 self._replace(running, "hang", f"made no progress for {self._stall:g} s")
 
     def _receive(self, running: _Running) -> None:
-        while running.pipe.poll():
+        while True:
             try:
+                # On Windows the question itself fails once the reader is gone.
+                if not running.pipe.poll():
+                    return
                 message = running.pipe.recv()
             except (EOFError, OSError):
                 running.process.join(_LOOK_SECONDS)

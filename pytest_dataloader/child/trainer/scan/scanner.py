@@ -6,6 +6,7 @@ import collections
 import contextlib
 import multiprocessing
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,6 +21,7 @@ from pytest_dataloader.child.trainer.scan.blocks import Blocks
 from pytest_dataloader.child.trainer.scan.keys import keys_of
 from pytest_dataloader.child.trainer.scan.pool import Pool
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.platforms import QUICKEST_START
 from pytest_dataloader.objects import marks
 from pytest_dataloader.objects.graph import is_a
 from pytest_dataloader.objects.sources import Loader
@@ -37,7 +39,8 @@ class Scanner:
         self._program, self._reporter = program, current_reporter()
         self._began = time.time() - _CLOCK_SLACK
         self._file = open(program.journal, "a+b")  # noqa: SIM115
-        if program.is_temporary:
+        # Windows cannot remove a file that is open.
+        if program.is_temporary and sys.platform != "win32":
             os.unlink(program.journal)
         self._folder = self._reporter.channel.path("readers")
         os.mkdir(self._folder)
@@ -140,5 +143,5 @@ class Scanner:
             self._reporter.plan.cell.start == "main"
             or start not in multiprocessing.get_all_start_methods()
         ):
-            start = "fork"
+            start = QUICKEST_START
         return multiprocessing.get_context(start)
