@@ -58,6 +58,9 @@ def _add_settings(command: argparse.ArgumentParser, *, reports: bool) -> None:
     if reports:
         command.add_argument("--html", metavar="FILE", help="write an HTML report")
         command.add_argument("--repro", metavar="DIR", help="write reduced reproducers")
+        command.add_argument(
+            "--jobs", metavar="N", type=int, default=1, help="cells to run at once (default: 1)"
+        )
 
 
 def _add_target(command: argparse.ArgumentParser, meaning: str, *, hooks: bool) -> None:

@@ -6,6 +6,7 @@ Standard output holds the report alone. The runner is imported on use, so that `
 
 from __future__ import annotations
 
+import functools
 import sys
 from argparse import Namespace
 from dataclasses import asdict
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from pytest_dataloader.cli.arguments import settings_of
 from pytest_dataloader.cli.output import STDERR, users_output_to_stderr, write
-from pytest_dataloader.model.cell import cells_of, why_unavailable
+from pytest_dataloader.model.cell import Cell, cells_of, why_unavailable
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.output_paths import output_path, refuse_overlap
 from pytest_dataloader.model.result import LoaderFailure
@@ -31,7 +32,7 @@ def check(args: Namespace) -> int:
     _check_outputs(args)
     settings = settings_of(args)
     with users_output_to_stderr():
-        runs = _run_cells(job_for(args), args.target, settings, args.repro)
+        runs = _run_cells(job_for(args), args.target, settings, args)
     return _report(runs, args)
 
 
@@ -39,7 +40,7 @@ def script(args: Namespace) -> int:
     _check_outputs(args)
     settings = settings_of(args)
     with users_output_to_stderr():
-        runs = _run_cells(_script_job(args.path, args), args.path, settings, args.repro)
+        runs = _run_cells(_script_job(args.path, args), args.path, settings, args)
     return _report(runs, args)
 
 
@@ -54,27 +55,35 @@ def _check_outputs(args: Namespace) -> None:
     refuse_overlap(files={"--html": args.html}, folders={"--repro": args.repro})
 
 
-def _run_cells(job: Job, name: str, settings: Settings, repro: Path | None) -> list[data.Json]:
+def _run_cells(job: Job, name: str, settings: Settings, args: Namespace) -> list[data.Json]:
+    from pytest_dataloader.cli.side_by_side import for_each
+
+    if args.jobs < 1:
+        raise UsageError(f"--jobs {args.jobs}: give a number of cells, from 1")
+    cells = []
+    for cell in cells_of(settings):
+        if why := why_unavailable(cell):
+            _say(f"skipped {cell.id}: {why}")
+        else:
+            cells.append(cell)
+    if not cells:
+        raise UsageError("every cell was skipped, so nothing was checked")
+    return for_each(functools.partial(_run_cell, job, name, settings, args.repro), cells, args.jobs)
+
+
+def _run_cell(job: Job, name: str, settings: Settings, repro: Path | None, cell: Cell) -> data.Json:
     from pytest_dataloader.repro.make import reproduce
     from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.runner.cell import examine
 
-    runs = []
-    for cell in cells_of(settings):
-        if why := why_unavailable(cell):
-            print(f"skipped {cell.id}: {why}", file=sys.stderr)
-            continue
-        with status_line_or_log(STDERR, cell.id) as progress:
-            caller = Caller(progress=progress, usual_trainer="fresh")
-            examined = examine(job, cell, settings, caller)
-            if repro:
-                caller = Caller(progress=progress, relay_output=False)
-                reproduce(examined, name, repro, Path.cwd(), caller, _say)
-        examined.result.nodeid = f"{name}[{cell.id}]"
-        runs.append(data.run_of(examined.result, name, settings.ranks))
-    if not runs:
-        raise UsageError("every cell was skipped, so nothing was checked")
-    return runs
+    with status_line_or_log(STDERR, cell.id) as progress:
+        caller = Caller(progress=progress, usual_trainer="fresh")
+        examined = examine(job, cell, settings, caller)
+        if repro:
+            caller = Caller(progress=progress, relay_output=False)
+            reproduce(examined, name, repro, Path.cwd(), caller, _say)
+    examined.result.nodeid = f"{name}[{cell.id}]"
+    return data.run_of(examined.result, name, settings.ranks)
 
 
 def _say(line: str) -> None:
@@ -132,13 +141,20 @@ def scan(args: Namespace) -> int:
     return scans.scan(args)
 
 
+def _refuse_on_windows(command: str) -> None:
+    if sys.platform == "win32":
+        raise UsageError(f"{command} does not work on Windows; run it under WSL")
+
+
 def profile(args: Namespace) -> int:
+    _refuse_on_windows("profile")
     from pytest_dataloader.cli import profiles
 
     return profiles.profile(args)
 
 
 def watch(args: Namespace) -> int:
+    _refuse_on_windows("watch")
     from pytest_dataloader.cli import watching
 
     return watching.watch(args)

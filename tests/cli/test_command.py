@@ -1,13 +1,18 @@
 """The `pytest-dataloader` command."""
 
 import json
+import signal
+import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 from pytest_dataloader.cli import main
 from pytest_dataloader.report import machine
 from pytest_dataloader.system import cgroups
+from pytest_dataloader.system.processes import is_alive
 
 MODULE = """
     from loaders import *
@@ -171,3 +176,40 @@ def test_a_command_whose_every_cell_is_skipped_is_no_pass(tmp_path, monkeypatch,
     (tmp_path / "train.py").touch()
     assert main(["script", "--start=forkserver", str(tmp_path / "train.py")]) == 2
     assert "every cell was skipped" in capsys.readouterr().err
+
+
+MEETING = """
+    import os, pathlib, time
+    from loaders import *
+
+    def meet():
+        pathlib.Path(f"{os.getpid()}.here").touch()
+        while len(list(pathlib.Path().glob("*.here"))) < 2:
+            time.sleep(0.05)
+        return Numbers(at=1, fault=missing)
+"""
+
+
+def test_cells_run_side_by_side_and_are_reported_in_order(command, project):
+    project.write(MEETING, "meeting.py")
+    words = ["meeting.py:meet", "--start=main,fork", "--jobs=2", "--trainer=fork", "--no-confirm"]
+    result = command("check", *words, "--json")
+    runs = json.loads(result.stdout.str())["runs"]
+    told = [(run["cell"]["id"], run["findings"][0]["code"]) for run in runs]
+    assert (result.ret, told) == (1, [("main", "dataset-error"), ("fork", "dataset-error")])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_cells_side_by_side_end_with_their_command(project, ending):
+    project.write(MEETING.replace("< 2", "< 3"), "meeting.py")
+    words = ["check", "meeting.py:meet", "--start=main,fork", "--jobs=2"]
+    with subprocess.Popen([sys.executable, "-m", "pytest_dataloader", *words]) as running:
+        while running.poll() is None and len(list(project.path.glob("*.here"))) < 2:
+            time.sleep(0.05)
+        started = psutil.Process(running.pid).children(recursive=True)
+        running.send_signal(ending)
+    deadline = time.monotonic() + 15
+    while any(is_alive(each.pid) for each in started) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(started) >= 6 and not any(is_alive(each.pid) for each in started)
