@@ -36,6 +36,21 @@ jobs:
           name: ${{ matrix.env }}
           path: .tox/${{ matrix.env }}.json
           include-hidden-files: true
+  platforms:
+    runs-on: ${{ matrix.os }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-2022, macos-14]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install . hypothesis numpy
+      - run: >
+          pytest -n 2 --dl-shm=256M
+          tests/platforms/test_windows.py tests/system/test_shared_files.py examples
   compare:
     needs: tox
     if: always()
