@@ -12,6 +12,7 @@ from . import accuracy, profiles, ranks, scans, soak, speed, trainers, watching
 
 BENCHMARKS = {
     "matrix": speed.matrix,
+    "suite": speed.suite,
     "images": speed.images,
     "feeder": speed.feeder,
     "startup": speed.startup,

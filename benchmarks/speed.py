@@ -38,6 +38,28 @@ from benchmarks.data import Tensors
 def test_it(dl):
     dl.check(Tensors(64), batch_size=4)
 """
+#: Ten loaders, for the three default cells.
+LOADERS = """
+import pytest
+from torch.utils.data import DataLoader
+from benchmarks.data import Fields, Tensors
+
+SHAPES = [(4,), (128,), (1, 28, 28), (3, 32, 32), (3, 64, 64)]
+DATASETS = [kind(64, shape) for kind in (Tensors, Fields) for shape in SHAPES]
+
+@pytest.mark.parametrize("dataset", DATASETS)
+"""
+SUITE_BY_HAND = f"""{LOADERS}\
+@pytest.mark.parametrize("start", [None, "fork", "spawn"])
+def test_it(dataset, start):
+    options = dict(num_workers=2 if start else 0, multiprocessing_context=start)
+    for batch in DataLoader(dataset, batch_size=4, **options):
+        pass
+"""
+SUITE_WITH_PLUGIN = f"""{LOADERS}\
+def test_it(dl, dataset):
+    dl.check(dataset, batch_size=4, num_workers=2)
+"""
 #: Prints a run's seconds, and the test process's peak growth plus the run's own private memory.
 ONE_RUN = """
 import json, resource, sys, pytest_dataloader
@@ -63,12 +85,12 @@ print(time.perf_counter() - began)
 MIB = 2**20
 
 
-def _pytest(test: str, *options: str) -> tuple[float, float]:
+def _pytest(test: str, *options: str, cells: int = 19) -> tuple[float, float]:
     """The sum of pytest's test times, and the wall time."""
     with project(test) as folder:
         wall = seconds(lambda: python("-m", "pytest", "--junitxml=j.xml", *options, folder=folder))
         cases = list(ElementTree.parse(folder / "j.xml").iter("testcase"))
-    assert len(cases) == 19
+    assert len(cases) == cells
     return sum(float(case.attrib["time"]) for case in cases), wall
 
 
@@ -81,9 +103,23 @@ def matrix() -> Lines:
     warm_runs.append(_pytest(WITH_PLUGIN, "--dl-spawn=warm"))
     warm, warm_wall = map(statistics.median, zip(*warm_runs, strict=True))
     text = f"19 cells, warm: {tests / warm:.1f} times faster ({warm:.1f} s against {tests:.1f} s)"
-    yield f"{text}; by wall time {wall / warm_wall:.1f} times", tests / warm >= 10
+    yield text, tests / warm >= 10
+    text = f"19 cells, warm, by wall time: {wall / warm_wall:.1f} times faster"
+    yield f"{text} ({warm_wall:.1f} s against {wall:.1f} s)", wall / warm_wall >= 8
     text = f"19 cells, cold: {cold / tests:.2f} times the baseline"
     yield f"{text}; by wall time {cold_wall / wall:.2f}", cold / tests <= 1.15
+
+
+def suite() -> Lines:
+    def wall(test: str, *options: str) -> float:
+        return _pytest(test, *options, cells=30)[1]
+
+    warm_runs = [wall(SUITE_WITH_PLUGIN, "--dl-spawn=warm")]
+    by_hand = wall(SUITE_BY_HAND, "-p", "no:dataloader")
+    warm_runs += [wall(SUITE_WITH_PLUGIN, "--dl-spawn=warm") for _ in range(2)]
+    warm = statistics.median(warm_runs)
+    text = f"10 loaders in 3 cells, warm, by wall time: {by_hand / warm:.1f} times faster"
+    yield f"{text} ({warm:.1f} s against {by_hand:.1f} s)", by_hand / warm >= 5
 
 
 def images() -> Lines:
@@ -93,7 +129,7 @@ def images() -> Lines:
         / seconds(lambda: sum(1 for _ in loader))
         for _ in range(3)
     )
-    yield f"200 image batches under fork: {ratio:.2f} times the plain loop", ratio <= 1.5
+    yield f"200 image batches under fork: {ratio:.2f} times the plain loop", ratio <= 1.15
 
 
 def feeder() -> Lines:
