@@ -41,6 +41,7 @@ nav:
       - findings.md
       - output.md
       - how-it-runs.md
+      - platforms.md
       - reproducers.md
       - json.md
       - figures.md
