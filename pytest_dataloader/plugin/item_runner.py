@@ -24,7 +24,10 @@ from pytest_dataloader.report.progress import status_line
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import examine
 
-_KNOWN = pytest.StashKey[tuple[str, dict[int, dict[str, Fingerprints]]]]()
+#: The reference samples of the latest calls, by their test and their number in it.
+_KNOWN = pytest.StashKey[dict[tuple[str, int], dict[str, Fingerprints]]]()
+#: A parametrized test runs all its cases in one cell before the next, so several calls are kept.
+_MOST_KNOWN = 32
 
 
 class ItemRunner:
@@ -74,11 +77,13 @@ class ItemRunner:
                 terminal.flush()
 
     def _known_samples(self, test: str) -> dict[str, Fingerprints]:
-        """Fingerprints that the cells of one call share. Only the latest test's are kept."""
+        """Fingerprints that the cells of one call share."""
         self._calls += 1
-        if self._config.stash.get(_KNOWN, (None,))[0] != test:
-            self._config.stash[_KNOWN] = test, {}
-        return self._config.stash[_KNOWN][1].setdefault(self._calls, {})
+        by_call = self._config.stash.setdefault(_KNOWN, {})
+        known = by_call.setdefault((test, self._calls), {})
+        if len(by_call) > _MOST_KNOWN:
+            del by_call[next(iter(by_call))]
+        return known
 
     def record(self, result: Result, test: str) -> data.Json:
         run = data.run_of(result, test, self.settings.ranks)

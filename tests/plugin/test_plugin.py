@@ -233,3 +233,20 @@ def test_a_copy_in_the_working_folder_is_not_imported(project, spawn):
     command = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
     options = "suite", "--dl-start=spawn", "--dl-workers=1", f"--dl-spawn={spawn}"
     assert subprocess.run([sys.executable, "-c", command, *options], check=False).returncode == 0
+
+
+def test_the_cells_of_a_parametrized_test_share_its_reference(project):
+    project.tests("""
+        class Noted(Numbers):
+            def __getitem__(self, index):
+                if index == 0 and not torch.utils.data.get_worker_info():
+                    with open("reads", "a") as file:
+                        print(self.length, file=file)
+                return super().__getitem__(index)
+
+        @pytest.mark.parametrize("length", [4, 6])
+        def test_it(dl, length):
+            dl.check(Noted(length))
+    """)
+    project.pytest("--dl-start=fork", "--dl-workers=1,2").assert_outcomes(passed=4)
+    assert (project.path / "reads").read_text().split() == ["4", "6"]
