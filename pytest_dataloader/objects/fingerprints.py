@@ -61,8 +61,16 @@ def _as_bytes(part: object) -> bytes:
     return str(part).encode(errors="backslashreplace")
 
 
+def _summable(values: list[Any]) -> list[Any]:
+    # An array's values are nearly always all plain, and this learns that with no loop in Python.
+    is_plain = set(map(type, values)) in ({float}, {int}, {bool})
+    if is_plain and sum(map(abs, values)) < _LARGEST_SUMMED:
+        return values
+    return [each for each in values if is_a(each, (int, float)) and abs(each) < _LARGEST_SUMMED]
+
+
 def _of_numbers(shape: tuple[int, ...], dtype: object, values: list[Any]) -> Fingerprint:
-    real = [each for each in values if is_a(each, (int, float)) and abs(each) < _LARGEST_SUMMED]
+    real = _summable(values)
     level = math.fsum(real) / len(real) if real else None
     # hash() of numbers is quick, and the same in every process. But that of NaN is its address,
     # and -1 and -2 have the same one.

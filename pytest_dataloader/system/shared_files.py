@@ -64,6 +64,10 @@ def mapped(path: str, size: int) -> mmap.mmap:
         # Windows lengthens a file as it maps it, and cannot resize one that is mapped.
         if sys.platform != "win32":
             os.ftruncate(descriptor, size)
-        return mmap.mmap(descriptor, size)
+        mapping = mmap.mmap(descriptor, size)
     finally:
         os.close(descriptor)
+    if sys.platform != "win32":
+        # Few of its pages are ever used, and the first touch would read megabytes ahead.
+        mapping.madvise(mmap.MADV_RANDOM)
+    return mapping
