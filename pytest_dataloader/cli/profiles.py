@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pytest_dataloader.cli.arguments import settings_of
@@ -15,6 +16,7 @@ from pytest_dataloader.model.output_paths import output_path
 from pytest_dataloader.model.result import LoaderFailure
 from pytest_dataloader.report import data, profiles
 from pytest_dataloader.report.progress import status_line_or_log
+from pytest_dataloader.system import memory
 
 
 def _number(option: str, typed: str, unit: str) -> float:
@@ -33,8 +35,11 @@ def profile(args: Namespace) -> int:
     if not (seconds := _number("--seconds", args.seconds, "s")):
         raise UsageError("--seconds: a setting must be read for some time, such as 2")
     settings, job = settings_of(args), job_for(args)
-    from pytest_dataloader.profiling import run
-    from pytest_dataloader.runner.caller import Caller
+    # Measuring an interpreter's heap takes as long as importing torch, so the two go together.
+    with ThreadPoolExecutor(1) as beside:
+        beside.submit(memory.runtime_heap)
+        from pytest_dataloader.profiling import run
+        from pytest_dataloader.runner.caller import Caller
 
     try:
         with users_output_to_stderr(), status_line_or_log(STDERR, "profile") as progress:
