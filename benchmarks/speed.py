@@ -127,7 +127,7 @@ def images() -> Lines:
     ratio = statistics.median(
         seconds(lambda: pytest_dataloader.check(loader, start="fork"))
         / seconds(lambda: sum(1 for _ in loader))
-        for _ in range(3)
+        for _ in range(9)
     )
     yield f"200 image batches under fork: {ratio:.2f} times the plain loop", ratio <= 1.15
 
