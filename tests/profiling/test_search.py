@@ -1,5 +1,6 @@
 """The search and its sums, on made-up times."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -13,12 +14,12 @@ from pytest_dataloader.protocol.timings import Room
 ROOMY = Room(10**9, 10**9, shm_base=3, batch=1, trainer_memory=0, worker_memory=1)
 
 
-def searched(wait_of, room=ROOMY, cores=4, step=0.0):
+def searched(wait_of, room=ROOMY, cores=4, step=0.0, has_stalls=False):
     search = Search(
         room, step, lambda each: replace(each, wait=wait_of(each.workers, each.prefetch))
     )
     search.add_workers(cores, prefetch=None)
-    search.add_prefetch()
+    search.add_prefetch(has_stalls)
     return [(each.workers, each.prefetch) for each in search.trials if each.wait is not None]
 
 
@@ -43,10 +44,32 @@ def test_a_longer_queue_is_followed_while_it_pays():
     ]
 
 
-@given(st.integers(0, 80), st.integers(0, 120))
-def test_nothing_over_a_limit_is_run_and_the_most_workers_that_fit_are(shm, memory):
+def test_a_stall_is_met_with_more_workers_and_a_long_queue_at_once():
+    def wait_of(workers, prefetch):
+        return 0.5 if workers > 2 and prefetch > 8 else 1 + 1 / min(workers, 2)
+
+    assert (4, 32) not in searched(wait_of, cores=2)
+    assert searched(wait_of, cores=2, has_stalls=True)[-1] == (4, 32)
+
+
+@pytest.mark.parametrize(
+    ("gaps", "expected"),
+    [
+        pytest.param([0.01] * 50 + [1] + [0.01] * 50, True, id="one slow batch"),
+        pytest.param([1, 0, 0, 0] * 3, False, id="workers that deliver together"),
+        pytest.param([5] + [0.01] * 50, False, id="a slow start"),
+        pytest.param([1], False, id="one batch"),
+    ],
+)
+def test_what_counts_as_a_stall(gaps, expected):
+    arrivals = list(itertools.accumulate(gaps))
+    assert TimedPass(4, 4, arrivals, arrivals[-1], is_whole=True).has_stall is expected
+
+
+@given(st.integers(0, 80), st.integers(0, 120), st.booleans())
+def test_nothing_over_a_limit_is_run_and_the_most_workers_that_fit_are(shm, memory, has_stalls):
     room = replace(ROOMY, shm_limit=shm, memory_limit=memory)
-    tried = searched(lambda workers, prefetch: 1 / workers**9, room)
+    tried = searched(lambda workers, prefetch: 1 / workers**9, room, has_stalls=has_stalls)
     assert all(3 + w * p <= shm and 3 + w * p + w <= memory for w, p in tried)
     most = max(0, min(32, shm - 3, (memory - 3) // 2))
     assert max((workers for workers, _ in tried), default=0) == most

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 #: Where a setting had only one pass, that is cut into this many parts to give the spread.
 _PARTS = 4
+#: A wait is a stall if it takes this many turns of the workers, and this share of its pass.
+_STALL_TURNS, _STALL_SHARE = 5, 0.2
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class TimedPass:
         # The workers take turns, so one of them needs this long for a batch.
         one_batch = max(1, self.workers) * statistics.fmean(self._steady_gaps)
         return max(0.0, self.arrivals[0] - one_batch) + self.ended - self.arrivals[-1]
+
+    @property
+    def has_stall(self) -> bool:
+        """Whether one batch held up the loop, and so all the workers, for long."""
+        *others, longest = sorted(self._steady_gaps)
+        turn = max(1, self.workers) * statistics.fmean(others or [longest])
+        return longest > max(_STALL_TURNS * turn, _STALL_SHARE * self.ended)
 
     def seconds_per_batch(self, epoch_batches: int | None, persistent: bool) -> float:
         """Over a whole epoch. One of unknown length counts as so long that start-up is nothing."""

@@ -49,7 +49,7 @@ class Profiler(PlainTrainer):
                 return replace(untried, obstacle=_last_line(error))
 
         search = Search(program.room, program.step_seconds, measure)
-        trials = self._search(search, *own)
+        trials = self._search(search, stopwatch, *own)
         timings = Timings(
             trials,
             stopwatch.persistent,
@@ -65,7 +65,9 @@ class Profiler(PlainTrainer):
             timings.caveats.append(f"the parts of a batch could not be timed: {_last_line(error)}")
         self._channel.emit(Note("answer", timings))
 
-    def _search(self, search: Search, own_workers: int, own_prefetch: int | None) -> list[Trial]:
+    def _search(
+        self, search: Search, stopwatch: Stopwatch, own_workers: int, own_prefetch: int | None
+    ) -> list[Trial]:
         """Workers come first, since they would inherit what a pass with none leaves open."""
         asked_workers, asked_prefetch = self._plan.settings.workers, self._plan.settings.prefetch
         if own_workers:
@@ -77,7 +79,7 @@ class Profiler(PlainTrainer):
             for prefetch in asked_prefetch or [None]:
                 search.add_workers(cgroups.usable_cores(), prefetch)
             if not asked_prefetch:
-                search.add_prefetch()
+                search.add_prefetch(stopwatch.has_stalls)
             search.trial(0, None)
         present = search.trial(own_workers, own_prefetch)
         return [present, *(each for each in search.trials if each is not present)]

@@ -65,9 +65,15 @@ class Search:
             # This row shows why the search ended.
             self.trial(most + 1, least)
 
-    def add_prefetch(self) -> None:
+    def add_prefetch(self, has_stalls: bool) -> None:
         """A longer queue lets the other workers go on while one has a slow batch."""
         best = min((each for each in self.trials if each.workers), key=self._cost, default=None)
+        if best and has_stalls:
+            # A long stall takes more workers and a long queue at once. Neither pays alone.
+            workers = min(2 * best.workers, max(best.workers, _LEAST_CEILING))
+            bold = self.trial(workers, _MOST_PREFETCH)
+            if self._cost(bold) < _PAYS * self._cost(best):
+                return
         while best and best.prefetch and best.wait is not None and best.prefetch < _MOST_PREFETCH:
             longer = self.trial(best.workers, 4 * best.prefetch)
             if longer.obstacle:

@@ -52,6 +52,8 @@ class Stopwatch:
         #: The wait for a batch and its request, for the longest waits of any pass.
         self._latest: list[tuple[float, Request]] = []
         self._requests: list[Request] = []
+        #: Whether every pass of some setting with workers had a stall.
+        self.has_stalls = False
         torch_internals.around_next_index(self._note_request)
         # torch's advice would be about a number that the user did not choose.
         warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -72,6 +74,8 @@ class Stopwatch:
         with self._set_to(untried):
             while sum(each.ended for each in passes) < self._program.seconds:
                 passes.append(self._time_pass(untried))
+        if untried.workers and all(each.has_stall for each in passes):
+            self.has_stalls = True
         persistent = self.persistent and bool(untried.workers)
         times = [each.seconds_per_batch(self.epoch_batches, persistent) for each in passes]
         per_batch = statistics.fmean(times)
