@@ -23,8 +23,11 @@ _SECONDS = 1.5
 def watch(reporter: Reporter) -> None:
     # `threading` does not list such a thread, so no exit hook of the user's will wait for it.
     # It cannot start at a limit on threads, and that must not end the worker.
+    has_begun = threading.Event()
     with contextlib.suppress(RuntimeError):
-        _thread.start_new_thread(_report, (reporter,))
+        _thread.start_new_thread(_report, (reporter, has_begun))
+        # Python 3.14 dumps no stack at a crash while some thread has not yet begun to run.
+        has_begun.wait(_SECONDS)
 
 
 def _timed(thread: threading.Thread) -> str | None:
@@ -33,7 +36,8 @@ def _timed(thread: threading.Thread) -> str | None:
     return getattr(thread.function, "__name__", type(thread.function).__name__)
 
 
-def _report(reporter: Reporter) -> None:
+def _report(reporter: Reporter, has_begun: threading.Event) -> None:
+    has_begun.set()
     time.sleep(_SECONDS)
     stacks = {number: stack_of(frame) for number, frame in sys._current_frames().items()}
     main = threading.main_thread()
