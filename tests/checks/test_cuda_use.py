@@ -116,6 +116,8 @@ def spoilt_gpu(request, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     if request.param == "backward":
         monkeypatch.setattr(torch.autograd, "backward", backward_unless_forked)
+        # In a CUDA build, an earlier test's `is_available()` would be the first cause found.
+        monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: False)
     else:
         monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: os.getpid() != parent)
     return request.param

@@ -73,6 +73,7 @@ def test_a_command_that_cannot_run_is_named(project, tmp_path):
 
 LATE = """
     import sitecustomize
+    torch.multiprocessing.set_start_method("fork")
     print(sitecustomize.MINE, torch.initial_seed() != 0)
     with contextlib.suppress(ZeroDivisionError):
         list(DataLoader(Numbers(at=1, fault=lambda: 1 / 0), num_workers=1))
