@@ -53,13 +53,18 @@ def skip_if_torch_differs(name):
         pytest.skip("torch has one thread")
 
 
+def hangs_or_tells_of_openmp(result):
+    """With an OpenMP that cannot let its pool go, it depends on whether this process has one."""
+    return verdict(result) == "hang" or "OpenMP" in result.caveats[0]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "start"), EVERY if os.environ.get("ALL_CELLS") else AIMED)
 def test_the_referee_agrees(name, start):
     skip_if_torch_differs(name)
     case = aimed.LOADERS[name]
     if name == "threaded_workers_after_openmp" and start == "fork" and not openmp.release_pools():
-        assert "OpenMP" in run_by_default(case.build, start).caveats[0]
+        assert hangs_or_tells_of_openmp(run_by_default(case.build, start, **case.settings))
         return
     result = run_by_default(case.build, start, confirm=True, **case.settings)
     assert verdict(result) == case.cells.get(start, verdict(result))
@@ -95,13 +100,15 @@ def test_a_loader_built_in_the_test_gets_the_same_verdict(as_in_a_test_with_dl, 
     case = aimed.LOADERS[name]
     result = run_by_default(case.build(), start, **case.settings)
     if name == "threaded_workers_after_openmp" and not openmp.release_pools():
-        assert "OpenMP" in result.caveats[0]
+        assert hangs_or_tells_of_openmp(result)
     else:
         assert verdict(result) == case.cells[start]
 
 
 def test_a_repair_that_reaches_too_far_is_caught(monkeypatch):
     """One thread in the trainer hides the workers' hang, but not from the referee."""
+    if not openmp.release_pools():
+        pytest.skip("this OpenMP keeps the pool of earlier tests, which hangs the workers anyway")
     shed = repairs.shed_test_process
     monkeypatch.setattr(
         repairs, "shed_test_process", lambda filters: (shed(filters), torch.set_num_threads(1))
