@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from pytest_dataloader.model.codes import CODES
 from pytest_dataloader.model.errors import UsageError, suggest
+from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.model.units import KIB, parse_size
 
 T = TypeVar("T")
@@ -187,6 +188,11 @@ class Settings:
     def share(self, limit: int | None) -> int | None:
         """One rank's part of a limit on the container."""
         return None if limit is None else max(1, limit // self.ranks)
+
+    @property
+    def spawns_warm(self) -> bool:
+        """Warm workers are forks, so without fork the setting has no effect."""
+        return self.spawn == "warm" and CAN_FORK
 
 
 #: The parser of each setting.

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.plugin.options import CONFIGURED, settings_for, uses_dl
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ _STRAY = pytest.StashKey[bool]()
 
 
 def start_template(config: pytest.Config, settings: Settings) -> None:
-    if settings.spawn == "warm" and "spawn" in settings.start and CAN_FORK:
+    if settings.spawns_warm and "spawn" in settings.start:
         from pytest_dataloader.plugin import templates
 
         templates.start(config, settings)

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.plugin.options import CONFIGURED, uses_dl
 from pytest_dataloader.plugin.stash import TERMINAL, runs_on
 
@@ -68,7 +67,7 @@ class Summary:
         words = [f"torch {installed('torch')}", f"shm backend {backend}"]
         if settings.shm:
             words.append(f"shm {show_size(settings.shm)}")
-        if settings.spawn == "warm" and CAN_FORK:
+        if settings.spawns_warm:
             words.append("warm spawn")
         header = f"dataloader: {', '.join(words)}"
         return f"{header}; {why}" if why else header

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from pytest_dataloader.model.cell import Cell
-from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.programs import Experiment, Program, Record, Replay, Train, Watch
 
@@ -75,4 +74,4 @@ class Plan:
 
     @property
     def warm(self) -> bool:
-        return self.cell.start == "spawn" and self.settings.spawn == "warm" and CAN_FORK
+        return self.cell.start == "spawn" and self.settings.spawns_warm

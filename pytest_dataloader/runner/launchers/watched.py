@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_dataloader.child.reaper import watch_reaper
+from pytest_dataloader.model.statuses import KILLED
 from pytest_dataloader.system import processes
 
 _ENDING = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
@@ -57,7 +58,7 @@ class Running:
             if (code := self._receive()) is None:
                 # The reaper was killed, so nothing could tell of the command's end.
                 self._send(signal.SIGKILL)
-            self.code = -signal.SIGKILL if code is None else code
+            self.code = KILLED if code is None else code
         return self.code is not None
 
     def pass_on(self, number: int, _: object) -> None:
