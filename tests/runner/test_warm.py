@@ -1,6 +1,7 @@
 """What makes warm runs fast must not change what they find, or what they leave behind."""
 
 import fcntl
+import gc
 import mmap
 import os
 import random
@@ -26,7 +27,7 @@ class Draws:
     def __getitem__(self, index):
         # By name, because importing torch._dynamo wraps the function.
         intact = torch.manual_seed.__name__ == "manual_seed" and bool(traceback.format_stack())
-        return torch.rand(1).item(), random.random(), intact
+        return torch.rand(1).item(), random.random(), intact, gc.isenabled()
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])

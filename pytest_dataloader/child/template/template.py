@@ -23,6 +23,9 @@ from pytest_dataloader.system import huge_pages, processes
 
 
 def main(descriptor: str, *preload: str) -> None:
+    # The collector was off while torch was imported, and workers must find it on.
+    gc.freeze()
+    gc.enable()
     template_socket = socket.socket(fileno=int(descriptor))
     try:
         # A worker unpickles the trainer's process object, so that module is needed too.

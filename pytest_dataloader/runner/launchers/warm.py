@@ -18,17 +18,22 @@ from pytest_dataloader.protocol.warm_requests import RUN_IS_OVER
 from pytest_dataloader.system import processes
 from pytest_dataloader.system.interpreter import python_command
 
+#: The module is named in text, since importing it here would wait for torch. Collecting garbage
+#: would take a fifth of that import and free almost nothing, so it is off until `main`.
+_TEMPLATE_CODE = (
+    "import gc; gc.disable(); "
+    "import pytest_dataloader.child.template.template as t; t.main(*sys.argv[1:])"
+)
+
 
 class Template:
     """Importing starts at once and runs beside the caller. It ends when the caller does."""
 
     def __init__(self, preload: Sequence[str]) -> None:
         self.socket, inside = socket.socketpair()
-        # By name, since importing that module here would wait for torch.
-        code = "import pytest_dataloader.child.template.template as t; t.main(*sys.argv[1:])"
         with inside:
             self._process = subprocess.Popen(
-                python_command(code, str(inside.fileno()), *preload),
+                python_command(_TEMPLATE_CODE, str(inside.fileno()), *preload),
                 pass_fds=[inside.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
