@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_dataloader.child.trainer.profile.passes import TimedPass, mean_wait
+from pytest_dataloader.child.trainer.profile.passes import TimedPass, mean_wait, wants_another
 from pytest_dataloader.child.trainer.profile.search import Search
 from pytest_dataloader.protocol.timings import Room
 
@@ -95,3 +95,22 @@ def test_start_up_is_spread_over_the_epoch_unless_workers_persist():
     assert cut.seconds_per_batch(100, persistent=False) == pytest.approx(0.53)
     assert cut.seconds_per_batch(100, persistent=True) == pytest.approx(0.5)
     assert cut.seconds_per_batch(None, persistent=False) == 0.5
+
+
+def cut_short(gaps):
+    arrivals = list(itertools.accumulate(gaps))
+    return TimedPass(workers=1, depth=2, arrivals=arrivals, ended=arrivals[-1], is_whole=False)
+
+
+def test_a_stall_counts_once_in_an_epoch_unless_it_was_seen_to_recur():
+    quick = [0.01] * 49
+    once, twice = cut_short([*quick, 1, *quick, 0.01]), cut_short([*quick, 1, *quick, 1])
+    assert 1000 * once.seconds_per_batch(1000, persistent=False) == pytest.approx(11, rel=0.02)
+    assert 1000 * twice.seconds_per_batch(1000, persistent=False) == pytest.approx(30, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"), [([], True), ([0.5, 0.5], True), ([1.2], False), ([0.7, 0.7], False)]
+)
+def test_a_pass_is_added_only_if_it_comes_nearer_to_the_time_for_a_setting(lengths, expected):
+    assert wants_another([cut_short([each]) for each in lengths], seconds=1.5) is expected

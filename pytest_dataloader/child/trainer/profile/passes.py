@@ -51,13 +51,21 @@ class TimedPass:
         turn = max(1, self.workers) * statistics.fmean(others or [longest])
         return longest > max(_STALL_TURNS * turn, _STALL_SHARE * self.ended)
 
+    @property
+    def has_lone_stall(self) -> bool:
+        """Whether there was a stall, and no second wait of even half its length."""
+        longest, *others = sorted(self._steady_gaps, reverse=True)
+        return self.has_stall and others[0] < longest / 2
+
     def seconds_per_batch(self, epoch_batches: int | None, persistent: bool) -> float:
         """Over a whole epoch. One of unknown length counts as so long that start-up is nothing."""
-        steady, read = statistics.fmean(self._steady_gaps), len(self.arrivals)
+        gaps, read = self._steady_gaps, len(self.arrivals)
         batches = read if self.is_whole else epoch_batches
         if not batches:
-            return steady
-        epoch = self.ended + max(0, batches - read) * steady
+            return statistics.fmean(gaps)
+        # What happened only once is not expected again in the part that was not read.
+        recurring = sorted(gaps)[:-1] if self.has_lone_stall else gaps
+        epoch = self.ended + max(0, batches - read) * statistics.fmean(recurring)
         return (epoch - (self.start_up if persistent else 0.0)) / max(batches, read)
 
     def hidden_by(self, step: float) -> float:
@@ -71,6 +79,14 @@ class TimedPass:
         size = turn * max(1, len(gaps) // (_PARTS * turn))
         starts = range(0, len(gaps) - size + 1, size)
         return [statistics.fmean(gaps[start : start + size]) for start in starts]
+
+
+def wants_another(passes: Sequence[TimedPass], seconds: float) -> bool:
+    """Whether one more pass would bring the time for a setting nearer to `seconds`."""
+    if not passes:
+        return True
+    spent = sum(each.ended for each in passes)
+    return spent + passes[-1].ended / 2 < seconds
 
 
 def mean_wait(gaps: Sequence[float], depth: int, step: float) -> float:

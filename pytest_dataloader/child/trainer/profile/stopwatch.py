@@ -17,7 +17,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_dataloader.child.trainer import conditions, kept_iterators
-from pytest_dataloader.child.trainer.profile.passes import TimedPass, spread
+from pytest_dataloader.child.trainer.profile.passes import TimedPass, spread, wants_another
 from pytest_dataloader.child.trainer.referee import PlainPass
 from pytest_dataloader.compat import loader_options, torch_internals
 from pytest_dataloader.model.errors import UsageError
@@ -48,9 +48,11 @@ class Stopwatch:
         self.batches_read = 0
         #: Every pass reads as far as the first, or a slow sample would count against only some.
         self._first_read: int | None = None
+        #: A first pass with one stall uses its overtime, to see whether that comes again.
+        self._is_reading_on = False
         self.samples_per_batch = float(self._inner.batch_size or 1)
-        #: The wait for a batch and its request, for the longest waits of any pass.
-        self._latest: list[tuple[float, Request]] = []
+        #: The longest wait of any pass for each place in the epoch, with its request.
+        self._waits: dict[int, tuple[float, Request]] = {}
         self._requests: list[Request] = []
         #: Whether every pass of some setting with workers had a stall.
         self.has_stalls = False
@@ -60,7 +62,8 @@ class Stopwatch:
 
     @property
     def suspects(self) -> list[Request]:
-        return [request for _, request in self._latest]
+        latest = heapq.nlargest(_SUSPECTS, self._waits.values(), key=lambda each: each[0])
+        return [request for _, request in latest]
 
     def _note_request(self, next_index: Callable[[Any], Request], iterator: Any) -> Request:
         request = next_index(iterator)
@@ -72,7 +75,7 @@ class Stopwatch:
     def measure(self, untried: Trial) -> Trial:
         passes: list[TimedPass] = []
         with self._set_to(untried):
-            while sum(each.ended for each in passes) < self._program.seconds:
+            while wants_another(passes, self._program.seconds):
                 passes.append(self._time_pass(untried))
         if untried.workers and all(each.has_stall for each in passes):
             self.has_stalls = True
@@ -141,7 +144,11 @@ class Stopwatch:
         if self._first_read:
             return read >= self._first_read
         whole_epoch = taken * (self.epoch_batches or math.inf) / read
-        return taken > seconds and whole_epoch > _OVERTIME * seconds
+        if self._is_reading_on or taken <= seconds or whole_epoch <= _OVERTIME * seconds:
+            return False
+        so_far = TimedPass(workers, depth, arrivals, arrivals[-1], is_whole=False)
+        self._is_reading_on = so_far.has_lone_stall
+        return not self._is_reading_on
 
     def _learn_from(self, timed: TimedPass) -> None:
         if not self._first_read:
@@ -155,5 +162,6 @@ class Stopwatch:
         if self._inner.batch_sampler is not None:
             self.samples_per_batch = statistics.fmean(map(len, self._requests))
         # The first batch is late in every pass, since it waits for the workers to start.
-        waits = list(zip(timed.gaps, self._requests, strict=False))[1:]
-        self._latest = heapq.nlargest(_SUSPECTS, self._latest + waits, key=lambda each: each[0])
+        for place, (wait, request) in enumerate(zip(timed.gaps, self._requests, strict=False)):
+            if place and wait > self._waits.get(place, (0.0,))[0]:
+                self._waits[place] = wait, request
