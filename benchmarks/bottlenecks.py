@@ -1,4 +1,7 @@
-"""Five loaders, each with one planted bottleneck. Each is given 1 worker, as a user might."""
+"""Loaders with one planted bottleneck each. Each is given 1 worker, as a user might.
+
+The two with the shortest epochs also come four times as long.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +53,7 @@ class Clips(Rows):
 
 class OneSlow(Rows):
     def __getitem__(self, index: int) -> Any:
-        if index == 700:
+        if index % 2560 == 700:
             time.sleep(1.0)
         sum(range(20_000))
         return super().__getitem__(index)
@@ -82,3 +85,11 @@ def huge_batches() -> Any:
 
 def slow_sample() -> Any:
     return _loader(OneSlow(2560), 16)
+
+
+def decoding_longer() -> Any:
+    return _loader(Jpegs(4 * 1280), 16)
+
+
+def slow_sample_longer() -> Any:
+    return _loader(OneSlow(4 * 2560), 16)

@@ -22,6 +22,8 @@ PLANTED = {
     "collating": "collate",
     "huge_batches": "large-batches",
     "slow_sample": "slow-samples",
+    "decoding_longer": "computing",
+    "slow_sample_longer": "slow-samples",
 }
 #: The range that `profile` searches on a small machine, in steps of a factor of two or four.
 _GRID = [(0, None), *itertools.product((1, 2, 4, 8, 16, 32), (1, 2, 8, 32))]

@@ -38,6 +38,13 @@ from benchmarks.data import Tensors
 def test_it(dl):
     dl.check(Tensors(64), batch_size=4)
 """
+#: No run of the plugin can be quicker than this one.
+ONLY_IMPORTS = """
+import benchmarks.data
+
+def test_it():
+    pass
+"""
 #: Ten loaders, for the three default cells.
 LOADERS = """
 import pytest
@@ -105,7 +112,11 @@ def matrix() -> Lines:
     text = f"19 cells, warm: {tests / warm:.1f} times faster ({warm:.1f} s against {tests:.1f} s)"
     yield text, tests / warm >= 10
     text = f"19 cells, warm, by wall time: {wall / warm_wall:.1f} times faster"
-    yield f"{text} ({warm_wall:.1f} s against {wall:.1f} s)", wall / warm_wall >= 8
+    empty = statistics.median(
+        _pytest(ONLY_IMPORTS, "-p", "no:dataloader", cells=1)[1] for _ in range(3)
+    )
+    text += f" ({warm_wall:.1f} s against {wall:.1f} s); one empty test is {wall / empty:.1f} times"
+    yield text, wall / warm_wall >= 8
     text = f"19 cells, cold: {cold / tests:.2f} times the baseline"
     yield f"{text}; by wall time {cold_wall / wall:.2f}", cold / tests <= 1.15
 
