@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import uuid
 
 import torch
 import torch.distributed as dist
@@ -53,6 +54,28 @@ def one_row_over():
 
 def split_twice():
     return sampled(own_share(64))
+
+
+def long_and_split_twice():
+    return sampled(range(dist.get_rank(), 80_001, dist.get_world_size()))
+
+
+def own_file():
+    """Stands for a file that each rank reads, so a group of one sees only the first."""
+    return sampled([f"part {dist.get_rank()}, line {line}" for line in range(32)])
+
+
+def names_its_rank():
+    return sampled([(row, 1000 * dist.get_rank() + row) for row in range(8000)])
+
+
+def made_up_by_rank():
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    return sampled(torch.rand(32, 3, generator=generator))
+
+
+def unseeded_names():
+    return sampled([uuid.uuid4().hex for _ in range(32)])
 
 
 def weighted():

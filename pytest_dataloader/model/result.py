@@ -67,6 +67,8 @@ class Finding:
     _in_hooks: bool = field(default=False, repr=False)
     #: It shows only when the ranks are compared with each other.
     _between_ranks: bool = field(default=False, repr=False)
+    #: It rests on the ranks' samplers and datasets, and not on a count of what they read.
+    _is_divided_twice: bool = field(default=False, repr=False)
     _error: ErrorInfo | None = field(default=None, repr=False)
     #: Whether the original traceback of `_error` reached the training loop.
     _reached: bool = field(default=False, repr=False)

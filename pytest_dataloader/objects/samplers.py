@@ -27,6 +27,7 @@ def sampling_of(source: sources.Loader) -> Sampling:
         shuffler=shufflers[-1] if shufflers else None,
         takes_epoch=next((path for path, each in chain.items() if _takes_epoch(each)), None),
         reads_all=_reads_all(loader),
+        divides=any(map(_divides, chain.values())),
         drop_last=attributes(loader.batch_sampler).get("drop_last") is True,
         is_ours=not sources.built_loader(loader),
         of_data_module=source.steps.startswith("."),
@@ -78,3 +79,7 @@ def _reads_all(loader: Any) -> bool:
     if type(sampler) is data.RandomSampler:
         return not own["replacement"] and own.get("_num_samples") is None
     return type(sampler) is data.SequentialSampler
+
+
+def _divides(sampler: Any) -> bool:
+    return type(sampler) is data.DistributedSampler and attributes(sampler)["num_replicas"] > 1

@@ -51,6 +51,8 @@ class Sampling:
     takes_epoch: str | None = None
     #: It is one of torch's own samplers that give every index once.
     reads_all: bool = False
+    #: It is torch's `DistributedSampler`, and gives this rank only a part of the indices.
+    divides: bool = False
     drop_last: bool = False
     #: The source gave only the dataset.
     is_ours: bool = False

@@ -29,6 +29,8 @@ def read_together(result):
         pytest.param(ranked.trimmed, marks=slow),
         pytest.param(ranked.weighted, marks=slow),
         pytest.param(ranked.augmented, marks=slow),
+        pytest.param(ranked.names_its_rank, marks=slow),
+        pytest.param(ranked.unseeded_names, marks=slow),
         pytest.param(ranked.seeded_by_rank, marks=slow),
         pytest.param(ranked.stream(ranked.by_seat, 48), marks=slow, id="stream"),
     ],
@@ -55,6 +57,20 @@ def test_a_run_that_is_cut_short_still_finds_equal_sequences(run, find):
     cut = {**TWO, "batches": 8}
     find("duplicate-samples", ranked.stream(ranked.by_worker_alone, None), settings=cut)
     assert run(ranked.stream(ranked.by_seat, None), settings=cut).ok
+
+
+@pytest.mark.parametrize(
+    "source", [ranked.own_file, pytest.param(ranked.long_and_split_twice, marks=slow)]
+)
+def test_a_second_split_is_found_where_the_samples_cannot_be_counted(find, source):
+    assert "holds its own records" in find("missing-samples", source, "main", TWO).text
+
+
+@slow
+def test_a_second_split_of_unnamed_records_is_a_caveat(run):
+    result = run(ranked.made_up_by_rank, "main", TWO)
+    assert result.ok
+    assert any("holds its own records" in caveat for caveat in result.caveats)
 
 
 @slow

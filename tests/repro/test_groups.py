@@ -50,6 +50,10 @@ SOURCES = """
     def split_twice():
         return sampled(Rows(own(64)))
 
+    def own_file():
+        first = 100 * dist.get_rank()
+        return sampled(Rows(range(first, first + 32)))
+
     def seeded_alike():
         torch.manual_seed(7)
         return sampled(Rows(range(48)))
@@ -98,6 +102,7 @@ def test_a_fault_of_several_ranks_is_verified(project, source, code, options):
     [
         ("unsplit", "duplicate-samples", "DataLoader(Rows(range(32)), 4, shuffle=True)", SPLIT),
         ("split_twice", "missing-samples", "own(64)", "range(64)"),
+        ("own_file", "missing-samples", "100 * dist.get_rank()", "0"),
         ("seeded_alike", "duplicate-randomness", "torch.manual_seed(7)", "pass"),
     ],
 )

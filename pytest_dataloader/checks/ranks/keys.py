@@ -101,12 +101,20 @@ class Content(Keys):
         return super().is_whole(trace) and all(len(k) < most for k in self.shares(trace).values())
 
 
-def hold_one_dataset(real: Trace, extra_runs: evidence.ExtraRuns) -> bool:
-    """Whether an index stands for one record, and for the same one on every rank."""
-    lengths = {rank.dataset_lengths.get(rank.current) for rank in real.group}
+@dataclass(frozen=True)
+class Probe:
+    """What each rank gave when all read rank 0's first indices, with one seed."""
+
+    first: list[Fingerprints]
+    others: list[list[Fingerprints]]
+    #: The fields that follow the index and no seed. A dataset that draws its records has none.
+    telling: list[str]
+
+
+def probe(real: Trace, extra_runs: evidence.ExtraRuns) -> Probe | None:
     fetches = evidence.fetches(real, 0)
-    if real.loader.stream or len(lengths) > 1 or not fetches:
-        return False
+    if real.loader.stream or not fetches:
+        return None
     order = []
     for fetch in fetches:
         order.append(requests.for_samples(real, fetch))
@@ -115,13 +123,20 @@ def hold_one_dataset(real: Trace, extra_runs: evidence.ExtraRuns) -> bool:
     seed = real.plan.settings.seed
     passes = tuple(Pass(0, tuple(order), each) for each in (seed, seed + evidence.OTHER_SEED))
     try:
-        probe = extra_runs.run_group(Replay(passes, requests.RECORD_ALL))
+        run = extra_runs.run_group(Replay(passes, requests.RECORD_ALL))
     except evidence.Inconclusive:
-        return False
-    first, reseeded = evidence.samples_of(probe, 0), evidence.samples_of(probe, 1)
-    if any(evidence.differences(first, evidence.samples_of(rank, 0)) for rank in probe.others):
-        return False
-    # A dataset may ignore its index, and draw a record at random.
+        return None
+    first, reseeded = evidence.samples_of(run, 0), evidence.samples_of(run, 1)
     noisy = evidence.differences(first, reseeded)
     stable = [name for name in next(iter(first), ()) if name not in noisy]
-    return any(len({evidence.digest(sample, name) for sample in first}) > 1 for name in stable)
+    telling = [name for name in stable if len({evidence.digest(s, name) for s in first}) > 1]
+    return Probe(first, [evidence.samples_of(rank, 0) for rank in run.others], telling)
+
+
+def hold_one_dataset(real: Trace, extra_runs: evidence.ExtraRuns) -> bool:
+    """Whether an index stands for one record, and for the same one on every rank."""
+    lengths = {rank.dataset_lengths.get(rank.current) for rank in real.group}
+    if len(lengths) > 1 or not (read := probe(real, extra_runs)):
+        return False
+    are_alike = not any(evidence.differences(read.first, other) for other in read.others)
+    return are_alike and bool(read.telling)

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from pytest_dataloader.checks import evidence, text
 from pytest_dataloader.checks.fixes import ranks as fixes
-from pytest_dataloader.checks.ranks import keys, remainders
+from pytest_dataloader.checks.ranks import divided_twice, keys, remainders
 from pytest_dataloader.checks.ranks.keys import Content, Ids, Indices, Key, Keys, Shares
 from pytest_dataloader.checks.streams.identity import Identity
 from pytest_dataloader.checks.trace import Trace
@@ -113,14 +113,14 @@ class _Comparison:
         shares = self._keys.shares(self._real)
         if not self._keys.is_whole(self._real):
             self._caveats.append("the ranks' shares were not compared to their ends")
-            return self._all_read_all() or self._twins(shares)
+            return self._all_read_all() or self._twins(shares) or self._divided_twice()
         have = _counted(shares)
         if not (want := self._wanted(have)):
             self._caveats.append(
                 "the ranks' samples cannot be matched with one trainer's, so repeats and gaps "
                 "would be missed"
             )
-            return self._twins(shares) or self._far_too_few(have)
+            return self._twins(shares) or self._far_too_few(have) or self._divided_twice()
         if self._repeats(have, want):
             if self._repeats(_counted(self._again(apart=True)), want):
                 return self._duplicates(shares, want)
@@ -191,6 +191,11 @@ class _Comparison:
             return None
         proof = "The ranks hold the same dataset, and the sampler of each gives all its indices."
         return self._finding("duplicate-samples", "every rank reads the whole dataset", [], proof)
+
+    def _divided_twice(self) -> Finding | None:
+        if isinstance(self._keys, Indices):
+            return None
+        return divided_twice.check(self._real, self._extra_runs, self._caveats)
 
     def _twins(self, shares: Shares) -> Finding | None:
         if not (_equal_sequences(shares) and (twins := _equal_sequences(self._again(apart=True)))):

@@ -40,6 +40,8 @@ def proof_of(found: Finding, trace: Trace, case: Case) -> Proof:
         proof = _same_draws(found)
     elif case.batches and found.code == "duplicate-samples" and trace.loader.sampling.reads_all:
         proof = _all_read_all()
+    elif found._is_divided_twice:
+        proof = _divided_twice(found, trace)
     else:
         proof = _wrong_shares(found, trace)
     return replace(proof, helpers=[*proof.helpers, _GATHER])
@@ -73,6 +75,18 @@ def _all_read_all() -> Proof:
     proof = Proof(measure="len({inner}.sampler) / len({inner}.dataset)")
     load = "shares = gather(load(args.workers)[0])"
     return proof.asserting("min(shares) < 1", "every rank reads the whole dataset", after=load)
+
+
+def _divided_twice(found: Finding, trace: Trace) -> Proof:
+    assert found._field
+    reading = reading_of(found._field, trace.loader.batched)
+    read = "sum(map(len, {inner}.batch_sampler))" if trace.loader.batched else "len({inner})"
+    record = f"[plain({found._field}) for sample in [{{inner}}.dataset[0]]]"
+    measure = f"({read} / len({{inner}}.dataset), {record})"
+    body = ["share, record = load(args.workers)[0]", "holders = gather(record).count(record)"]
+    proof = Proof(body, measure=measure, helpers=reading.helpers)
+    # A divided dataset is at least halved, and drop_last takes far less from a whole one.
+    return proof.asserting("holders > 1 or share > 0.75", "the ranks divide the data twice")
 
 
 def _wrong_shares(found: Finding, trace: Trace) -> Proof:
