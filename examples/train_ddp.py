@@ -25,6 +25,8 @@ def main():
             optimizer.zero_grad()
             model(rows).square().mean().backward()
             optimizer.step()
+    # A model that outlives its gloo group can deadlock torch 2.13 as it is freed.
+    del model
     dist.destroy_process_group()
 
 

@@ -70,6 +70,8 @@ def train(options, rank):
     if rank == 0:
         torch.save(model.state_dict(), "model.pt")
     dist.barrier()
+    # A model that outlives its gloo group can deadlock torch 2.13 as it is freed.
+    del model
     dist.destroy_process_group()
 
 
