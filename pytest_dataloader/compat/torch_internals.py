@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import os
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,14 @@ def import_ahead() -> None:
             "numpy.random",
         ):
             importlib.import_module(name)
+
+
+def tells_of_dead_worker(error: BaseException) -> bool:
+    """Whether torch's SIGCHLD handler raised it, which interrupts whatever code is running."""
+    return any(
+        frame.f_globals.get("__name__") == "torch.utils.data._utils.signal_handling"
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def can_watch_fetches() -> bool:

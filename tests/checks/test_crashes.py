@@ -1,7 +1,9 @@
 """Processes that die, hang or run out of descriptors."""
 
+import functools
 import mmap
 import os
+import time
 
 import loaders
 import numpy as np
@@ -53,6 +55,26 @@ def test_a_crash_has_its_index_and_stack(find, start, fault, status):
     found = find("worker-crash", lambda: Numbers(at=5, fault=fault), start, batch_size=4)
     assert found.indices == [5] and found.without_workers
     assert status in found.text and f"in {fault.__name__}" in found.text
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_crash_during_the_step_is_not_the_steps_error(find, tmp_path, start):
+    begun = tmp_path / "begun"
+    source = Numbers(at=1, fault=functools.partial(segfault_once_there, begun))
+
+    def step(batch):
+        begun.touch()
+        time.sleep(5)
+
+    # A warm worker is not the trainer's child, so its death sends torch no signal.
+    found = find("worker-crash", source, start, {"spawn": "cold"}, step=step)
+    assert found.indices == [1] and "killed by signal" in found.surfaced_as
+
+
+def segfault_once_there(path):
+    while not path.exists():
+        time.sleep(0.01)
+    loaders.segfault()
 
 
 def segfault_with_a_child():

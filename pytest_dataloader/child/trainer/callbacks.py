@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
+from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.places import Place
 from pytest_dataloader.objects import pickles, snapshot
@@ -73,6 +74,8 @@ class Callbacks:
         try:
             return callback(*args)
         except BaseException as error:
+            if torch_internals.tells_of_dead_worker(error):
+                raise
             self._reporter.report(Phase.CALLBACK, error, pickled=_pickled(error))
             raise CallbackFailed from None
 
