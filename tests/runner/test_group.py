@@ -57,6 +57,14 @@ def test_a_dead_trainer_is_blamed_and_not_the_rank_that_lost_it(find):
     assert find("worker-crash", source, "main", TWO, batch_size=None).rank == 1
 
 
+def test_a_step_that_loses_a_dead_rank_is_not_blamed(find):
+    def source():
+        return Numbers(at=2 if dist.get_rank() == 1 else None, fault=segfault)
+
+    found = find("worker-crash", source, "main", TWO, step=lambda batch: total_of_ranks())
+    assert (found.rank, found.indices) == (1, [2])
+
+
 class Agreeing(Numbers):
     def __getitem__(self, index):
         return total_of_ranks()

@@ -14,7 +14,10 @@ _PEER_IS_GONE = r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Socket cl
 
 
 def lost_a_peer(trace: Trace) -> bool:
-    return bool(trace.surfaced and text.says(trace.surfaced.error, _PEER_IS_GONE))
+    """The collective may be in the loop or in a callback, whose error does not surface there."""
+    of_callbacks = [failure for failure in trace.failures if failure.phase == Phase.CALLBACK]
+    failures = filter(None, [trace.surfaced, *of_callbacks])
+    return any(text.says(failure.error, _PEER_IS_GONE) for failure in failures)
 
 
 def in_collective(state: ProcessState) -> bool:
