@@ -36,14 +36,19 @@ nav:
       - fixture.md
       - settings.md
       - commands.md
+      - scripts.md
       - scan.md
+      - watch.md
       - profile.md
       - findings.md
+      - causes.md
+      - looks.md
       - output.md
       - how-it-runs.md
       - platforms.md
       - reproducers.md
       - json.md
+      - extending.md
       - figures.md
   - glossary.md
   - architecture.md

@@ -8,7 +8,7 @@ import sys
 
 from pytest_dataloader.report.data import environment
 
-from . import accuracy, profiles, ranks, scans, soak, speed, trainers, watching
+from . import accuracy, looks, profiles, ranks, scans, scripts, soak, speed, trainers, watching
 
 BENCHMARKS = {
     "matrix": speed.matrix,
@@ -18,9 +18,12 @@ BENCHMARKS = {
     "startup": speed.startup,
     "huge": speed.huge,
     "scaling": speed.scaling,
+    "looks": looks.cost,
+    "ledger": looks.ledger,
     "ranks": ranks.speed,
     "scan": scans.speed,
     "growth": scans.growth,
+    "script": scripts.protection,
     "watch": watching.cost,
     "watch-growth": watching.growth,
     "profile": profiles.choices,
@@ -28,6 +31,7 @@ BENCHMARKS = {
     "peaks": accuracy.peaks,
     "edge": accuracy.edge,
     "trainers": trainers.trainers,
+    "pipelines": looks.pipelines,
     "soak": soak.soak,
 }
 

@@ -56,7 +56,7 @@ def peaks() -> Lines:
             for backend in ("tmpfs", "emulated")
         )
         minimum = pytest_dataloader.size(
-            dataset, arguments, start=start, shm_backend="emulated"
+            dataset, arguments, start=start, shm_backend="emulated", epochs=1
         ).minimum
         smallest = _smallest_that_passes(start, dataset, arguments, real)
         agrees = abs(emulated - real) <= max(0.02 * real, 256 * KIB)

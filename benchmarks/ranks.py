@@ -60,7 +60,7 @@ KILLS = 16
 
 
 def speed() -> Lines:
-    options = ["--dl-world-size=2", "--dl-start=fork", "--dl-json=runs.json"]
+    options = ["--dl-world-size=2", "--dl-start=fork", "--dl-epochs=1", "--dl-json=runs.json"]
     ratios, wall_ratios = [], []
     with project(WITH_PLUGIN) as folder:
         (folder / "train.py").write_text(BY_HAND)

@@ -40,6 +40,16 @@ class Photos:
         return torch.from_numpy(numpy.array(image)).permute(2, 0, 1) / 255, index % 10
 
 
+class Forgiving(Photos):
+    """It gives the next photo in place of a bad one, so the scan must listen for hidden errors."""
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        try:
+            return super().__getitem__(index)
+        except Exception:
+            return self[(index + 1) % self.length]
+
+
 @contextlib.contextmanager
 def folder_of_photos(many: int, size: tuple[int, int]) -> Iterator[str]:
     """Most files are links to the first ones, which spares the disk."""
@@ -59,7 +69,7 @@ def _scan_all(photos: Photos) -> None:
 
 def _against_plain(many: int, size: tuple[int, int], side: int) -> float:
     with folder_of_photos(many, size) as folder:
-        photos = Photos(folder, many, side)
+        photos = Forgiving(folder, many, side)
         loader = DataLoader(photos, batch_size=32, num_workers=_WORKERS)
         return statistics.median(
             seconds(lambda: sum(1 for _ in loader)) / seconds(lambda: _scan_all(photos))

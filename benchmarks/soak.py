@@ -112,7 +112,7 @@ def cells() -> Lines:
     mounts_before, shm_before = set(mounts.read_text().splitlines()), set(os.listdir("/dev/shm"))
     with project(TEST) as folder:
         (temp := folder / "temp").mkdir()
-        options = "-n", "2", "--dl-json=runs.json", "--basetemp=base"
+        options = "-n", "2", "--dl-epochs=1", "--dl-json=runs.json", "--basetemp=base"
         python("-m", "pytest", *options, folder=folder, SOAK=tag, TMPDIR=str(temp))
         runs = json.loads((folder / "runs.json").read_text())["runs"]
         counts = [list(map(int, file.read_text().split())) for file in folder.glob("descriptors-*")]

@@ -34,7 +34,7 @@ WITH_PLUGIN = """
 import pytest
 from benchmarks.data import Tensors
 
-@pytest.mark.dataloader(start="main,fork,spawn", workers=[1, 2, 4], prefetch=[1, 2, 4])
+@pytest.mark.dataloader(start="main,fork,spawn", workers=[1, 2, 4], prefetch=[1, 2, 4], epochs=1)
 def test_it(dl):
     dl.check(Tensors(64), batch_size=4)
 """
@@ -64,6 +64,7 @@ def test_it(dataset, start):
         pass
 """
 SUITE_WITH_PLUGIN = f"""{LOADERS}\
+@pytest.mark.dataloader(epochs=1)
 def test_it(dl, dataset):
     dl.check(dataset, batch_size=4, num_workers=2)
 """
@@ -72,7 +73,7 @@ ONE_RUN = """
 import json, resource, sys, pytest_dataloader
 from benchmarks.data import Tensors
 def run(length, batches):
-    settings = dict(start="fork", batches=batches)
+    settings = dict(start="fork", batches=batches, epochs=1)
     return pytest_dataloader.check(Tensors(length), {"batch_size": 4}, **settings)[0]
 def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -136,7 +137,7 @@ def suite() -> Lines:
 def images() -> Lines:
     loader = DataLoader(Tensors(200 * 32, (3, 224, 224)), batch_size=32, num_workers=2)
     ratio = statistics.median(
-        seconds(lambda: pytest_dataloader.check(loader, start="fork"))
+        seconds(lambda: pytest_dataloader.check(loader, start="fork", epochs=1))
         / seconds(lambda: sum(1 for _ in loader))
         for _ in range(9)
     )

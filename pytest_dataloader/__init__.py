@@ -10,21 +10,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_dataloader.api import check, run, scan, size
+    from pytest_dataloader.checks.registry import Check
+    from pytest_dataloader.checks.trace import Trace
+    from pytest_dataloader.features.scan.result import Scan
+    from pytest_dataloader.features.sizing.result import Sizing
     from pytest_dataloader.model.cell import Cell
     from pytest_dataloader.model.errors import UsageError
     from pytest_dataloader.model.result import Finding, LoaderFailure, Result
-    from pytest_dataloader.model.scan import Scan
-    from pytest_dataloader.model.sizing import Sizing
     from pytest_dataloader.plugin.fixture import LoaderFixture
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Cell",
+    "Check",
     "Finding",
     "LoaderFailure",
     "LoaderFixture",
     "Result",
     "Scan",
     "Sizing",
+    "Trace",
     "UsageError",
     "check",
     "run",
@@ -34,12 +40,14 @@ __all__ = [
 
 _HOMES = {
     "Cell": "model.cell",
+    "Check": "checks.registry",
     "Finding": "model.result",
     "LoaderFailure": "model.result",
     "LoaderFixture": "plugin.fixture",
     "Result": "model.result",
-    "Scan": "model.scan",
-    "Sizing": "model.sizing",
+    "Scan": "features.scan.result",
+    "Sizing": "features.sizing.result",
+    "Trace": "checks.trace",
     "UsageError": "model.errors",
 }
 

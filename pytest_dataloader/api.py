@@ -11,12 +11,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pytest_dataloader.features.scan.result import Scan
+from pytest_dataloader.features.sizing.result import Sizing
 from pytest_dataloader.model.cell import cells_of
-from pytest_dataloader.model.output_paths import output_path
+from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.output_paths import Kind, output_path
 from pytest_dataloader.model.result import LoaderFailure, Result
-from pytest_dataloader.model.scan import Scan
-from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.model.sizing import Sizing
+from pytest_dataloader.model.settings import DECLARED, Settings
 from pytest_dataloader.protocol.job import Job
 
 
@@ -33,11 +34,11 @@ def run(
 ) -> list[Result]:
     """Runs every cell, and returns the results whatever they hold."""
     __tracebackhide__ = True
-    chosen = Settings().updated(settings)
+    arguments, chosen = _split(loader_args, settings)
     from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.runner.cell import examine
 
-    job = Job(source, dict(loader_args or {}), before_epoch, step, keep, sample_id, each_sample)
+    job = Job(source, arguments, before_epoch, step, keep, sample_id, each_sample)
     caller = Caller()
     return [examine(job, cell, chosen, caller).result for cell in cells_of(chosen)]
 
@@ -73,11 +74,11 @@ def check(
 
 def size(source: Any, loader_args: Mapping[str, Any] | None = None, **settings: Any) -> Sizing:
     """Measures the /dev/shm that a loader needs; and, given `shm`, the settings that fit it."""
-    chosen = Settings().updated(settings)
+    arguments, chosen = _split(loader_args, settings)
+    from pytest_dataloader.features.sizing.run import size_all
     from pytest_dataloader.runner.caller import Caller
-    from pytest_dataloader.sizing.measure import size_all
 
-    return size_all(Job(source, dict(loader_args or {})), chosen, Caller())
+    return size_all(Job(source, arguments), chosen, Caller())
 
 
 def scan(
@@ -92,12 +93,27 @@ def scan(
 ) -> Scan:
     """Reads every sample once, and returns the bad ones. It raises for none of them."""
     __tracebackhide__ = True
-    chosen = Settings().updated(settings)
-    from pytest_dataloader.report.scan_progress import ScanProgress
+    arguments, chosen = _split(loader_args, settings)
+    from pytest_dataloader.features.scan import options, run
+    from pytest_dataloader.features.scan.progress import ScanProgress
     from pytest_dataloader.runner.caller import Caller
-    from pytest_dataloader.scanning import options, run
 
-    asked = options.Options(output_path(journal, "journal", Path.cwd()), limit)
-    job = Job(source, dict(loader_args or {}), sample_id=sample_id, each_sample=each_sample)
+    asked = options.Options(output_path(journal, "journal", Path.cwd(), Kind.JOURNAL), limit)
+    job = Job(source, arguments, sample_id=sample_id, each_sample=each_sample)
     with contextlib.closing(ScanProgress("scan")) as progress:
         return run.scan(job, options.only_cell(chosen), chosen, asked, Caller(), progress).scan
+
+
+def _split(
+    loader_args: Mapping[str, Any] | None, keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], Settings]:
+    """A keyword is a setting, or else an argument of `DataLoader`, as for the fixture."""
+    arguments, settings = dict(loader_args or {}), dict(keywords)
+    if others := settings.keys() - DECLARED.keys():
+        from pytest_dataloader.objects.sources import LOADER_ARGUMENTS
+
+        for name in others.intersection(LOADER_ARGUMENTS):
+            if name in arguments:
+                raise UsageError(f"{name} is given twice: in loader_args, and as a keyword")
+            arguments[name] = settings.pop(name)
+    return arguments, Settings().updated(settings)

@@ -1,16 +1,22 @@
 import json
 import os
+import signal
 import textwrap
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from started_by_tests import BUDGET_SECONDS
 
 import pytest_dataloader
 from pytest_dataloader.system import shm
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+# A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+#: Loading these would cost each run of pytest a fifth of a second.
+_UNUSED_PLUGINS = ("anyio", "huggingface_hub", "hypothesispytest")
 
 
 class Project:
@@ -28,7 +34,11 @@ class Project:
     def tests(self, source):
         return self.write("import pytest, torch\nfrom loaders import *\n" + textwrap.dedent(source))
 
-    def pytest(self, *args):
+    def pytest(self, *args, looks=False):
+        if not looks:
+            # A second epoch would double the time of tests that are about something else.
+            args = "-o", "dl_epochs=1", *args
+        args = *(f"-pno:{name}" for name in _UNUSED_PLUGINS), "-p", "started_by_tests", *args
         return self.pytester.runpytest_subprocess("--dl-json=runs.json", *args, timeout=400)
 
     @property
@@ -44,14 +54,19 @@ def project(pytester, monkeypatch):
     return Project(pytester)
 
 
+@pytest.fixture(autouse=True)
+def time_for_experiments(monkeypatch):
+    monkeypatch.setattr("pytest_dataloader.runner.trials.BUDGET_SECONDS", BUDGET_SECONDS)
+
+
 @pytest.fixture
 def run():
-    """Runs one cell through the library, and returns its result."""
+    """Runs one cell through the library, with no second epoch or resume, and returns its result."""
 
     def run_one(source, start="fork", settings=None, **arguments):
         names = ("before_epoch", "step", "keep", "sample_id", "each_sample")
         own = {name: arguments.pop(name) for name in names if name in arguments}
-        chosen = {"start": start, "spawn": "warm", **(settings or {})}
+        chosen = {"start": start, "spawn": "warm", "epochs": 1, "resume": "off", **(settings or {})}
         (result,) = pytest_dataloader.run(source, arguments, **own, **chosen)
         return result
 

@@ -1,5 +1,6 @@
 """Loaders for `profile`. Each bottleneck is so large that a busy machine cannot hide it."""
 
+import itertools
 import os
 import time
 
@@ -59,7 +60,36 @@ def slow_samples():
 
 
 def start_up():
-    return DataLoader(Rows(), 16, num_workers=1, worker_init_fn=lambda worker: time.sleep(0.3))
+    return DataLoader(Rows(), 16, num_workers=1, worker_init_fn=slow_start)
+
+
+def slow_start(worker):
+    time.sleep(0.3)
+
+
+def persistent():
+    return DataLoader(
+        Rows(wait, 16), 4, num_workers=1, worker_init_fn=slow_start, persistent_workers=True
+    )
+
+
+class Reusing(DataLoader):
+    """Its workers start once, behind a sampler that never ends."""
+
+    batches = None
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        if self.batches is None:
+            self.batches = super().__iter__()
+        return itertools.islice(self.batches, len(self))
+
+
+def reusing():
+    endless = itertools.cycle(range(16))
+    return Reusing(Rows(wait, 16), 4, sampler=endless, num_workers=1, worker_init_fn=slow_start)
 
 
 def threaded():

@@ -126,7 +126,7 @@ def by_worker_alone(self, records):
     return itertools.islice(records, worker, None, workers)
 
 
-def by_seat(self, records):
+def by_shard(self, records):
     worker, workers = share()
     return itertools.islice(records, self.rank * workers + worker, None, self.world_size * workers)
 
@@ -144,7 +144,7 @@ class Shuffled(IterableDataset):
         self.epoch = epoch
 
     def __iter__(self):
-        return by_seat(self, random.Random(self.epoch).sample(range(64), 64))
+        return by_shard(self, random.Random(self.epoch).sample(range(64), 64))
 
 
 def shuffled_stream():

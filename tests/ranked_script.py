@@ -13,6 +13,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
 
+#: The folder in which the script and its test leave marks for each other.
+MARKS = os.environ.get("MARKS", ".")
+
 
 class Rows(Dataset):
     def __init__(self, options, rank, length):
@@ -25,8 +28,8 @@ class Rows(Dataset):
         fault = self.options.fault if self.rank == 1 and index % 16 in (6, 7) else None
         if fault in ("raise", "exit"):
             raise KeyError(f"no record {index}")
-        if fault == "hang" and not os.path.exists("mended"):
-            open("begun", "w").close()
+        if fault == "hang" and not os.path.exists(os.path.join(MARKS, "mended")):
+            open(os.path.join(MARKS, "begun"), "w").close()
             time.sleep(600)
         row = torch.full((self.options.width,), float(index))
         return row + torch.rand(1) if self.options.noise else row

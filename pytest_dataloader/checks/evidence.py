@@ -6,14 +6,13 @@ anything run. Samples are compared by their fields' digests, and generators by t
 
 from __future__ import annotations
 
-from collections import Counter
+import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay
-from pytest_dataloader.protocol.samples import Fingerprints, Samples
+from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay, Request
+from pytest_dataloader.protocol.samples import LOCAL, Fingerprints, Generators, Samples
 
 #: A field must differ at this many places before its sameness elsewhere means anything.
 ENOUGH = 12
@@ -21,18 +20,24 @@ ENOUGH = 12
 FEWEST = 4
 #: A field whose values are distinct in this share of the samples tells them apart.
 MOSTLY = 0.9
+#: Two lists that share this much of their values hold the same data in another order.
+SAME_DATA = 0.5
+#: Two noisy copies of a sample are at most this far apart, against two different samples.
+_NEAR = 0.3
+#: The mean distance of fewer pairs than this is itself noise.
+_FEWEST_PAIRS = 8
 #: A finding shows this many samples, and this many fields of each. More would bury the fix.
 EXAMPLES = 3
 #: Seeds a reference run that must draw other numbers. It is added to the `seed` setting.
 OTHER_SEED = 7919
-
 #: For an extra run whose samples are not compared.
 NO_SAMPLES = Record(indexed=0, streamed=0)
-
 #: A generator's state in one worker before each of its first fetches.
 History = dict[int, int]
 #: For each field, the positions at which two sequences of samples differ.
 Differences = dict[str, list[int]]
+#: The requests already bound an extra run, so it fingerprints all that it reads.
+RECORD_ALL = Record(indexed=10**6, streamed=0)
 
 
 class Inconclusive(Exception):
@@ -45,8 +50,10 @@ class ExtraRuns(Protocol):
     has_before_epoch: bool
     #: The source is an object that the test built, so all ranks have copies of one.
     is_built: bool
-    #: Samples by index that the same test gave with no workers, in its earlier cells.
-    known: dict[str, Fingerprints]
+    #: Digests of what the test's earlier cells read with no workers, such as each sample by index.
+    known: dict[str, int]
+    #: A check that has looked for something which no setting asked for says so here.
+    looks: list[str]
 
     def run(
         self,
@@ -75,34 +82,27 @@ class ExtraRuns(Protocol):
         """Runs the cell itself again, or with no workers if `alone`. The run may end badly."""
 
 
-def fetches(trace: Trace, epoch: int, worker: int | None = None) -> list[Samples]:
-    """In the order that the loop gets them."""
-    chosen = (
-        each
-        for each in trace.samples
-        if each.place.epoch == epoch and worker in (None, each.place.worker)
+def compares_workers(real: Trace) -> bool:
+    """A look with two ranks is about the ranks alone."""
+    return (
+        bool(real.plan.record and real.loader.workers)
+        and "frozen-randomness" not in real.plan.unsought
     )
+
+
+def fetches(trace: Trace, epoch: int) -> list[Samples]:
+    """In the order that the loop gets them."""
+    chosen = (each for each in trace.samples if each.place.epoch == epoch)
     return sorted(chosen, key=lambda each: each.place)
-
-
-def cut_to(trace: Trace, most: int) -> Trace:
-    """Without the fetches that follow this many samples of a process's epoch."""
-    counts: Counter[tuple[int, int]] = Counter()
-    kept = []
-    for event in trace.samples:
-        owner = event.place.epoch, event.place.worker
-        if counts[owner] < most:
-            kept.append(event)
-        counts[owner] += len(event.samples)
-    return replace(trace, samples=kept)
 
 
 def samples(events: Iterable[Samples]) -> list[Fingerprints]:
     return [sample for event in events for sample in event.samples]
 
 
-def samples_of(trace: Trace, epoch: int, worker: int | None = None) -> list[Fingerprints]:
-    return samples(fetches(trace, epoch, worker))
+def samples_of(trace: Trace, epoch: int) -> list[Fingerprints]:
+    """Those that have full fingerprints. The ledger has all."""
+    return samples(fetches(trace, epoch))
 
 
 def with_batches(events: Sequence[Samples]) -> list[Fingerprints]:
@@ -127,6 +127,36 @@ def digest(sample: Fingerprints, field: str) -> int | None:
     return sample[field].digest if field in sample else None
 
 
+def values(samples: Sequence[Fingerprints], field: str) -> list[int | None]:
+    return [digest(sample, field) for sample in samples]
+
+
+def overlap(one: Sequence[object], other: Sequence[object]) -> float:
+    """The share of the smaller one's distinct values that the other has too."""
+    left, right = set(one), set(other)
+    return len(left & right) / max(1, min(len(left), len(right)))
+
+
+def mostly_distinct(items: Sequence[object]) -> bool:
+    return len(set(items)) >= MOSTLY * len(items)
+
+
+def is_reordering(one: Sequence[object], other: Sequence[object]) -> bool:
+    return mostly_distinct(one) and overlap(one, other) >= SAME_DATA
+
+
+def stays_near(pairs: Sequence[tuple[Fingerprints, Fingerprints]], field: str) -> bool:
+    """Whether a noisy field follows the sample that it belongs to, and is not pure noise."""
+    levels = [(a[field].level, b[field].level) for a, b in pairs if field in a and field in b]
+    known = [(one, other) for one, other in levels if one is not None and other is not None]
+    if len(known) < _FEWEST_PAIRS:
+        return False
+    half = len(known) // 2
+    near = statistics.fmean(abs(one - other) for one, other in known)
+    far = statistics.fmean(abs(known[n][0] - known[n - half][1]) for n in range(len(known)))
+    return near < _NEAR * far
+
+
 def differences(left: Sequence[Fingerprints], right: Sequence[Fingerprints]) -> Differences:
     found: Differences = {}
     for position, (one, other) in enumerate(zip(left, right, strict=False)):
@@ -134,6 +164,14 @@ def differences(left: Sequence[Fingerprints], right: Sequence[Fingerprints]) -> 
             if digest(one, field) != digest(other, field):
                 found.setdefault(field, []).append(position)
     return found
+
+
+def differ_by_rounding(one: Fingerprints, other: Fingerprints, field: str) -> bool:
+    return field in one and field in other and one[field].differs_by_rounding(other[field])
+
+
+def rounding_caveat(field: str) -> str:
+    return f"{field} differs from main's only in its last bits, as a sum in another order does"
 
 
 def differences_in_epoch(one: Trace, other: Trace, epoch: int) -> Differences:
@@ -149,12 +187,14 @@ def often(found: Differences) -> list[str]:
     return [field for field, positions in found.items() if len(positions) >= ENOUGH]
 
 
-def histories(trace: Trace, epoch: int) -> dict[str, dict[int, History]]:
-    """By generator, and then by worker."""
+def histories(trace: Trace, epoch: int, local: bool = False) -> dict[str, dict[int, History]]:
+    """By generator, and then by worker. `local` takes in the variables of a stream's `__iter__`."""
     found: dict[str, dict[int, History]] = {}
-    for event in trace.generators:
+    for event in trace.all(Generators):
         if event.place.epoch == epoch:
             for path, state in event.states.items():
+                if path.startswith(LOCAL) and not local:
+                    continue
                 by_worker = found.setdefault(path, {})
                 history = by_worker.setdefault(event.place.worker, {})
                 history[event.place.fetch] = state
@@ -191,11 +231,46 @@ def replayed_each_epoch(trace: Trace) -> list[str]:
     return replayed
 
 
+def requests_of(trace: Trace, epoch: int) -> dict[tuple[int, int], tuple[object, ...]]:
+    """The indices of each batch that is still known, by its fetch and its worker, in order."""
+    own = [b for b in trace.batches if (b.place.loader, b.place.epoch) == (trace.current, epoch)]
+    asked = {(each.place.fetch, each.place.worker): each.indices for each in own}
+    for each in fetches(trace, epoch):
+        if each.request is not None:
+            request = tuple(each.request) if trace.loader.batched else (each.request,)
+            asked.setdefault((each.place.fetch, each.place.worker), request)
+    return dict(sorted(asked.items()))
+
+
+def shuffles(trace: Trace) -> bool:
+    """Whether a map-style loader's order changes from its first epoch to its second."""
+    first, second = (requests_of(trace, epoch) for epoch in (0, 1))
+    return any(first[place] != second[place] for place in first.keys() & second.keys())
+
+
 def is_global(path: str) -> bool:
     """The global generators are named as in `<numpy.random>`."""
     return path.startswith("<")
 
 
-def show(sample: Fingerprints, fields: Sequence[str]) -> str:
-    shown = [f"{field} = {sample[field].shown}" for field in fields if field in sample]
+def show(sample: Fingerprints, fields: Sequence[str], beside: Fingerprints | None = None) -> str:
+    """`beside` is a sample that it is said to differ from."""
+    other = beside or {}
+    shown = [
+        f"{field} = {sample[field].shown_beside(other.get(field))}"
+        for field in fields
+        if field in sample
+    ]
     return ", ".join(shown[:EXAMPLES]) or f"no {fields[0]}"
+
+
+def is_one_piece(fetch: Samples) -> bool:
+    """A `__getitems__` that returns a ready batch is recorded as one sample."""
+    return isinstance(fetch.request, list | tuple) and fetch.indices == (tuple(fetch.request),)
+
+
+def request_for(trace: Trace, fetch: Samples, most: int | None = None) -> Request:
+    """Asks for no more than `most` of this fetch's samples, where it can be split."""
+    if not trace.loader.batched or is_one_piece(fetch):
+        return fetch.request
+    return list(fetch.indices[:most])

@@ -55,5 +55,7 @@ def first_met(trace: Trace) -> Failure | ProcessState | None:
     if raised and raised.phase == Phase.SAMPLER:
         return raised
     candidates: list[Failure | ProcessState | None] = [raised, in_phase(trace, Phase.SEND)]
-    candidates += trace.crashed
+    # A worker that cannot unpickle a request leaves, and then that error is the cause.
+    left = {each.place.worker for each in counted(trace) if each.phase == Phase.RECEIVE} - {-1}
+    candidates += [state for state in trace.crashed if state.worker not in left]
     return min(filter(None, candidates), key=lambda fault: fault.place, default=None)

@@ -8,6 +8,7 @@ from pytest_dataloader.checks import text
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.faults import Provenance
+from pytest_dataloader.protocol.ledger import Rows
 
 
 def facts(sample: Provenance | None) -> dict[str, Any]:
@@ -32,10 +33,10 @@ def name_indices(found: Finding, trace: Trace) -> None:
     """Adds the ids of the indices that a comparison found at fault."""
     by_index = {
         repr(index): name
-        for event in trace.ids
+        for event in trace.all(Rows)
         for index, name in zip(event.indices, event.ids, strict=False)
     }
     ids = [by_index[repr(index)] for index in found.indices if repr(index) in by_index]
     if ids and not found.ids:
         found.ids = ids
-        text.add(found, f"The ids of these samples: {text.listed(ids)}")
+        found.notes.append(f"The ids of these samples: {text.listed(ids)}")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pytest_dataloader.checks import faults, text
-from pytest_dataloader.checks.shm.check import NO_ROOM
+from pytest_dataloader.checks.resources.shm import NO_ROOM
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.progress import Phase

@@ -1,7 +1,6 @@
 """The pieces that findings are written from.
 
-The checks call these, and so does the code that adds to a finding later. What comes from the
-user's code is clipped and made printable, so that no message can flood or drive a terminal.
+What comes from the user's code is clipped here, so that no message can flood a terminal.
 """
 
 from __future__ import annotations
@@ -11,17 +10,19 @@ import linecache
 import os
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.cell import Cell
+from pytest_dataloader.model.codes import link_to
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import ErrorInfo, Frame
+from pytest_dataloader.model.redaction import redact
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.statuses import exit_status
 from pytest_dataloader.protocol.faults import Culprit, ProcessState
-from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.protocol.progress import LoaderInfo, Phase
 
 #: An error's message may hold a whole tensor or file, so it is clipped to this many characters.
 _LONGEST_MESSAGE = 2000
@@ -31,25 +32,28 @@ _LONGEST_SOURCE_LINE = 200
 _LONGEST_INDEX = 80
 #: A deeper stack loses its middle, since its two ends tell who called and what failed.
 _MOST_FRAMES = 16
+#: A longer chain of errors loses its middle too.
+_MOST_LINKS = 4
+#: A frame of a traceback that is quoted in a message, with the lines of source below it.
+_QUOTED_FRAME = re.compile(r'^ *File "([^"\n]+)", line \d+.*\n(?: {4}.*\n)*', re.MULTILINE)
 #: A finding's first line names no more objects than this.
 _MOST_NAMED = 4
-_WIDTH = 100
 #: Our hooks that sit between a user's frames, not below all of them, by path in the package.
 _IN_BETWEEN = (
     "child/taps/cuda.py",
+    "child/taps/queues.py",
     "child/taps/sharing.py",
-    "child/taps/simulated_gpu.py",
-    "child/trainer/script.py",
-    "child/trainer/script_follower.py",
+    "child/follow/iterations.py",
+    "child/follow/hooks.py",
+    "child/trainer/worker_processes.py",
     "compat/child_processes.py",
     "compat/loader_hooks.py",
+    "compat/patches.py",
     "compat/torch_internals.py",
     "objects/builders.py",
 )
 #: Python's own frames that only start a process or a script. They are folded, as torch's are.
 _PLUMBING = re.compile(r"multiprocessing|threading\.py|contextlib\.py|runpy|importlib|<string>")
-#: Control characters, and the lone surrogates that no encoding can write.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _DOING = {
     Phase.BOOT: "starting up",
     Phase.SOURCE: "building the loader",
@@ -73,17 +77,33 @@ def cell_of(trace: Trace) -> Cell:
     return Cell(cell.id, start, info.workers, info.prefetch, info.persistent)
 
 
-def finding(code: str, trace: Trace, sentence: str, *parts: str | None, **facts: Any) -> Finding:
-    """Parts that begin with a space are evidence or code. The others are prose."""
-    where = str(cell_of(trace))
-    if trace.loaders and not trace.loader.workers:
-        where = "no workers"
-    if (size := trace.plan.settings.world_size) > 1:
-        rank = facts.setdefault("rank", trace.rank)
-        where += f"; {size} ranks" if rank is None else f"; rank {rank} of {size}"
-    made = Finding(code, printable(f"{code}: {sentence} ({where})"), **facts)
-    add(made, *parts, *_about_the_loader(trace))
+def finding(
+    code: str,
+    trace: Trace,
+    headline: str,
+    *evidence: str | None,
+    fixes: Iterable[str | None] = (),
+    notes: Iterable[str | None] = (),
+    **facts: Any,
+) -> Finding:
+    """Leaves out the paragraphs that are None."""
+    shown, advice, rest = (list(filter(None, each)) for each in (evidence, fixes, notes))
+    if trace.plan.settings.world_size > 1:
+        facts.setdefault("rank", trace.rank)
+    made = Finding(code, headline, shown, advice, rest, link=link_to(code), **facts)
+    locate(made, trace)
     return made
+
+
+def locate(found: Finding, trace: Trace) -> None:
+    """Says in which cell, rank and loader a fault occurred."""
+    found.conditions = str(cell_of(trace))
+    if trace.loaders and not trace.loader.workers:
+        found.conditions = "no workers"
+    if (size := trace.plan.settings.world_size) > 1:
+        ranks = f"{size} ranks" if found.rank is None else f"rank {found.rank} of {size}"
+        found.conditions += f"; {ranks}"
+    found.notes += _about_the_loader(trace)
 
 
 def _about_the_loader(trace: Trace) -> list[str]:
@@ -94,28 +114,31 @@ def _about_the_loader(trace: Trace) -> list[str]:
     if info.label:
         notes.append(f"The loader is the source's {info.label}.")
     if info.built_at:
-        notes.append(f"The loader is built at {place(info.built_at)}.")
+        notes.append(f"The loader is built at {built_at(trace, info)}.")
     if trace.start != default_start:
         notes.append(f"The code chose {trace.start}, where the default is {default_start}.")
     return notes
 
 
-def add(found: Finding, *parts: str | None) -> None:
-    for part in filter(None, parts):
-        if not part.startswith(" "):
-            part = wrap(part)
-        found.text += "\n\n" + printable(part)
+def unasked(look: str, setting: str) -> str:
+    """A note on a finding that came from a look."""
+    return f"{look} showed this, after the cell itself had passed. {setting} leaves that look out."
 
 
-def wrap(prose: str) -> str:
-    return "\n".join(
-        textwrap.fill(line, _WIDTH, break_long_words=False, break_on_hyphens=False)
-        for line in prose.splitlines()
-    )
+def built_at(trace: Trace, info: LoaderInfo) -> str | None:
+    """Where one function builds several loaders, the line that called it tells them apart."""
+    if not info.built_at:
+        return None
+    alike = [each for each in trace.loaders.values() if each.built_at == info.built_at]
+    for depth in range(1, len(info.built_from) + 1):
+        if len({each.built_from[-depth:] for each in alike}) > 1:
+            return f"{place(info.built_at)} (from {place(info.built_from[-depth])})"
+    return place(info.built_at)
 
 
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+def fix(*paragraphs: str) -> str:
+    """One fix that has code, or several steps."""
+    return "\n\n".join(paragraphs)
 
 
 def block(*lines: str) -> str:
@@ -127,6 +150,10 @@ def code(*lines: str) -> str:
 
 
 def clip(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    # A secret that was cut in two could no longer be recognised.
+    text = redact(text)
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]} [{len(text) - limit:,} more characters] {text[-limit // 2 :]}"
@@ -207,24 +234,40 @@ def _is_folded(frame: Frame) -> bool:
 
 
 def stack(frames: Sequence[Frame]) -> list[str]:
+    """From the user's first frame, with each stretch of other code folded."""
+    shown = own_frames(frames)
+    shown = list(itertools.dropwhile(lambda frame: not _is_users(frame), shown)) or shown
     entries = []
-    for is_folded, group in itertools.groupby(own_frames(frames), _is_folded):
-        if is_folded:
-            entries.append(_folded_entry(list(group)))
-        else:
+    for is_users, group in itertools.groupby(shown, _is_users):
+        if is_users:
             entries += [_entry(list(repeats)) for _, repeats in itertools.groupby(group)]
+        else:
+            entries += _folded_entries(list(group))
     if len(entries) > _MOST_FRAMES:
         end = _MOST_FRAMES // 2
         entries[end:-end] = [f"({len(entries) - _MOST_FRAMES} more frames)"]
     return entries
 
 
-def _folded_entry(frames: list[Frame]) -> str:
+def _is_users(frame: Frame) -> bool:
+    return origin_of(frame.file) == "user"
+
+
+def _folded_entries(frames: list[Frame]) -> list[str]:
+    """A library's first frame stays too, since it names the function that was called."""
+    called = [frames.pop(0)] if len(frames) > 1 and not _is_folded(frames[0]) else []
     *hidden, last = frames
     entry = f"{place(last)} in {last.function}"
     if hidden:
         entry += f" ({len(hidden)} more folded)"
-    return entry
+    if not _is_folded(last):
+        entry += _source_of(last)
+    return [*(f"{place(frame)} in {frame.function}" for frame in called), entry]
+
+
+def _source_of(frame: Frame) -> str:
+    source = linecache.getline(frame.file, frame.line).strip()
+    return f"\n    {clip(source, _LONGEST_SOURCE_LINE)}".rstrip()
 
 
 def _entry(repeats: list[Frame]) -> str:
@@ -233,8 +276,7 @@ def _entry(repeats: list[Frame]) -> str:
     heading = f"{place(frame)} in {frame.function}"
     if len(repeats) > 1:
         heading += " (repeated)"
-    source = linecache.getline(frame.file, frame.line).strip()
-    return f"{heading}\n    {clip(source, _LONGEST_SOURCE_LINE)}".rstrip()
+    return heading + _source_of(frame)
 
 
 def last_stack(state: ProcessState) -> str:
@@ -247,17 +289,37 @@ def _are_alike(one: ErrorInfo, other: ErrorInfo) -> bool:
 
 
 def traceback(error: ErrorInfo) -> str:
-    """The error with its chain, first cause first."""
-    lines = []
-    if cause := error.cause:
-        link = "  which caused:" if error.explicit else "  and while that was handled:"
-        # A read that calls itself from its handler chains one error again and again.
-        while cause.cause and _are_alike(cause, cause.cause):
-            cause, link = cause.cause, "  and after more of the same:"
-        lines += [traceback(cause), link]
-    lines.append(block(*stack(error.frames), clip(str(error), _LONGEST_MESSAGE)))
-    lines += [block(traceback(member)) for member in error.members]
+    """The error with its chain, first cause first. An error in between gets only one line."""
+    first, *later = reversed(list(error.chain()))
+    # A read that calls itself from its handler chains one error again and again.
+    pairs = itertools.pairwise([first, *later])
+    steps = [
+        (before, each) for before, each in pairs if each is error or not _are_alike(before, each)
+    ]
+    lines = [_with_frames(first)]
+    if len(steps) > _MOST_LINKS:
+        lines.append(f"  (and {len(steps) - _MOST_LINKS} more errors in the chain)")
+    for before, each in steps[-_MOST_LINKS:]:
+        link = "  which caused:" if each.explicit else "  and while that was handled:"
+        if _are_alike(before, each) or (before is not first and _are_alike(first, before)):
+            link = "  and after more of the same:"
+        lines += [link, _with_frames(each) if each is error else _in_one_line(each)]
     return "\n".join(lines)
+
+
+def _with_frames(error: ErrorInfo) -> str:
+    message = _QUOTED_FRAME.sub(_kept_if_users, str(error))
+    lines = [block(*stack(error.frames), clip(message, _LONGEST_MESSAGE))]
+    return "\n".join([*lines, *(block(traceback(member)) for member in error.members)])
+
+
+def _kept_if_users(quoted: re.Match[str]) -> str:
+    return quoted[0] if origin_of(quoted[1]) == "user" else ""
+
+
+def _in_one_line(error: ErrorInfo) -> str:
+    own = [frame for frame in error.frames if _is_users(frame)]
+    return block(f"{headline(error)}, at {place(own[-1])}" if own else headline(error))
 
 
 def unpicklable(culprits: Sequence[Culprit]) -> str:
@@ -273,6 +335,11 @@ def unpicklable(culprits: Sequence[Culprit]) -> str:
 
 def headline(error: ErrorInfo) -> str:
     return clip(str(error).partition("\n")[0], _LONGEST_HEADLINE)
+
+
+def reason(found: Finding) -> str:
+    """A finding in one line, with its error's own words, for a caveat."""
+    return f"{found.first_line}: {headline(found._error)}" if found._error else found.first_line
 
 
 def surfaced(trace: Trace) -> str:

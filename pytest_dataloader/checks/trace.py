@@ -1,41 +1,65 @@
 """Everything that is known about one run, in bounded space.
 
-The monitor adds each event as it arrives, and the checks read the result. A `Note` sets the field
-that it names, or is added to it if that is a list.
+The monitor adds each event as it arrives, and the checks read the result. Most kinds of event are
+kept as they came, and are asked for by class. A field holds what is summed up, what must be
+bounded, and what the monitor or a second run may correct.
 """
 
 from __future__ import annotations
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from pytest_dataloader.model.places import Frame
 from pytest_dataloader.model.statuses import BUS_ERROR
-from pytest_dataloader.protocol.aliases import Overlap, Overwritten
-from pytest_dataloader.protocol.batches import Batch, ShmFull, ShmUse, TensorInfo
 from pytest_dataloader.protocol.descendants import Member
-from pytest_dataloader.protocol.faults import CudaUse, Failure, Hidden, ProcessState
-from pytest_dataloader.protocol.lifetimes import Alive, Lingering, Started, WaitedForExit
+from pytest_dataloader.protocol.faults import (
+    Failure,
+    ProcessState,
+    Reraised,
+    Surfaced,
+)
+from pytest_dataloader.protocol.ledger import Rows
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.progress import Counted, LoaderInfo, Note, PassDone, Trained
-from pytest_dataloader.protocol.resuming import Delivered, Saved
+from pytest_dataloader.protocol.progress import (
+    Caveat,
+    DatasetLength,
+    Finished,
+    LoaderInfo,
+    NotOfTheSource,
+    PassDone,
+    Received,
+    Refused,
+    Restarted,
+    StoppedPacing,
+    Turned,
+)
 from pytest_dataloader.protocol.samples import (
     Attributes,
     Generators,
-    SampleIds,
+    LateDraw,
     Samples,
     SharedOffsets,
 )
-from pytest_dataloader.protocol.stores import Stores
-from pytest_dataloader.protocol.usage import MemoryTotal, MemoryUse, SamplerCost
+from pytest_dataloader.protocol.scripts import ScriptCut
+from pytest_dataloader.protocol.usage import (
+    Batch,
+    MemoryTotal,
+    MemoryUse,
+    ShmFull,
+    ShmUse,
+    TensorInfo,
+)
 
 #: The batches kept. A fault's cause is among the last ones, and a run may have millions.
 RECENT_BATCHES = 2000
+#: A process's next rows are joined to its earlier ones, if those are among this many last blocks.
+_RECENT_BLOCKS = 64
 #: More points than this add nothing to a plot.
 TIMELINE_POINTS = 400
 
-_Recorded = TypeVar("_Recorded", Samples, SampleIds, Generators, Attributes)
+_Event = TypeVar("_Event")
 
 
 @dataclass
@@ -49,13 +73,8 @@ class Trace:
     others: list[Trace] = field(default_factory=list)
     #: What its trainer is, in a script that loads in other processes than its first.
     member: Member | None = None
-    #: Its trainer has ended, and waits for the reaper so that no other process notices.
-    stays: bool = False
-    #: When an error ended its trainer, by `time.monotonic()`.
-    failed_at: float | None = None
-    #: An extra run could not tell its process from another that has the same loader.
+    #: Several processes build this loader, so a rerun cannot target it.
     has_twin: bool = False
-    trained: list[Trained] = field(default_factory=list)
     #: The loader that was iterated last, or the one at fault.
     current: int = 0
     passes: list[PassDone] = field(default_factory=list)
@@ -64,34 +83,21 @@ class Trace:
     #: The samples in each map-style dataset, by loader, where that may be asked.
     dataset_lengths: dict[int, int] = field(default_factory=dict)
     finished: bool = False
-    #: A script's epoch was ended early, or the script was stopped before its end.
-    script_was_cut: bool = False
-    #: A script was told a shorter `len(loader)` than the true one.
-    shortened_lengths: bool = False
     seconds: float = 0.0
     longest_wait: float = 0.0
 
     failures: list[Failure] = field(default_factory=list)
-    #: Errors that the user's code caught and hid. Only an experiment, or a stuck process, tells.
-    hidden: list[Hidden] = field(default_factory=list)
     #: What the training loop caught.
     surfaced: Failure | None = None
     #: Workers' errors that torch raised again in the trainer.
     reraised: int = 0
     crashed: list[ProcessState] = field(default_factory=list)
-    #: Workers that had sent all their batches, and died as they shut down.
-    died_leaving: list[ProcessState] = field(default_factory=list)
-    #: torch raised for such a death while it waited for its workers to leave.
-    death_was_raised: bool = False
     stuck: list[ProcessState] = field(default_factory=list)
     stalled_for: float | None = None
-    cuda: list[CudaUse] = field(default_factory=list)
-    cuda_was_simulated: bool = False
-    unguarded: Frame | None = None
+    #: The stalled process was still moving bytes, and had run out of the time that this gets.
+    was_transferring: bool = False
     #: Why the cell could not run as asked.
     refusal: str | None = None
-    #: Why a fresh trainer could not take the job over.
-    not_begun: str | None = None
     caveats: list[str] = field(default_factory=list)
 
     batches: deque[Batch] = field(default_factory=lambda: deque(maxlen=RECENT_BATCHES))
@@ -104,41 +110,30 @@ class Trace:
     cured_by_room: bool = False
     #: After an overflow: the same run with room to spare, which shows all that it needs.
     with_room: Trace | None = None
-    #: The workers did not fill their prefetch, so the loop went on without waiting for it.
-    stopped_pacing: bool = False
     dataset_tensors: tuple[TensorInfo, ...] = ()
     timeline: list[tuple[float, int]] = field(default_factory=list)
 
     samples: list[Samples] = field(default_factory=list)
-    ids: list[SampleIds] = field(default_factory=list)
-    generators: list[Generators] = field(default_factory=list)
-    attributes: list[Attributes] = field(default_factory=list)
     shared_offsets: tuple[str, ...] = ()
-    #: In a run that saves or loads a state: each batch that the loop got, and each state.
-    deliveries: list[Delivered] = field(default_factory=list)
-    saved: list[Saved] = field(default_factory=list)
-    overlaps: list[Overlap] = field(default_factory=list)
-    overwritten: list[Overwritten] = field(default_factory=list)
-    stores: list[Stores] = field(default_factory=list)
-
-    counted: list[Counted] = field(default_factory=list)
-    lingering: list[Lingering] = field(default_factory=list)
-    exit_waits: list[WaitedForExit] = field(default_factory=list)
-    alive: list[Alive] = field(default_factory=list)
-    started: list[Started] = field(default_factory=list)
 
     memory: dict[int, MemoryUse] = field(default_factory=dict)
     memory_peak: MemoryTotal | None = None
-    sampler_cost: SamplerCost | None = None
 
-    steps: list[bytes] = field(default_factory=list)
-    kept: list[bytes] = field(default_factory=list)
-    #: A few words for the status line, where a count of batches would say little.
-    doing: str | None = None
-    #: What a `Survey`, an `Extract` or a `Tune` found, or what a scan kept out of its journal.
-    answer: Any = None
-    #: In a `ListFiles` run: each path that was opened, and whether for writing.
-    opened: list[tuple[str, bool]] = field(default_factory=list)
+    #: The events that no field takes, by their class.
+    events: dict[type, list[Any]] = field(default_factory=dict)
+
+    def all(self, kind: type[_Event]) -> list[_Event]:
+        return self.events.get(kind, [])
+
+    def last(self, kind: type[_Event]) -> _Event | None:
+        return self.all(kind)[-1] if self.has(kind) else None
+
+    def has(self, kind: type) -> bool:
+        return bool(self.events.get(kind))
+
+    def having(self, kind: type[_Event], events: Iterable[_Event]) -> Trace:
+        """A copy with these events in place of those of their kind."""
+        return replace(self, events={**self.events, kind: list(events)})
 
     @property
     def group(self) -> list[Trace]:
@@ -167,13 +162,22 @@ class Trace:
         return self.loader.start or self.plan.cell.start
 
     @property
+    def way_of_loading(self) -> str:
+        """What an extra run's `start` must be, to load as this run did."""
+        return self.start if self.loader.workers else "main"
+
+    @property
     def cut_short(self) -> bool:
-        return self.script_was_cut or any(each.cut_short for each in self.passes)
+        return self.has(ScriptCut) or any(each.cut_short for each in self.passes)
 
     @property
     def own_passes(self) -> list[PassDone]:
         """Those of the current loader."""
         return [each for each in self.passes if each.loader == self.current]
+
+    @property
+    def first_pass(self) -> PassDone:
+        return next(iter(self.own_passes), PassDone(self.current, 0, 0, cut_short=True))
 
     @property
     def over_memory(self) -> bool:
@@ -182,8 +186,10 @@ class Trace:
 
     @property
     def peak_is_measured(self) -> bool:
-        stopped = any(each.stopped_pacing for each in self.group)
-        return self.plan.paced and self.plan.backend != "estimated" and not stopped
+        stopped = any(each.has(StoppedPacing) for each in self.group)
+        # A pin thread races the workers, so a reading shows only how far it happened to be.
+        races = any(info.has_pin_thread for info in self.loaders.values())
+        return self.plan.paced and self.plan.backend != "estimated" and not (stopped or races)
 
     @property
     def shm_peak(self) -> int:
@@ -201,8 +207,8 @@ class Trace:
 
     def _fullest_together(self, loaders: list[LoaderInfo]) -> int:
         """Only the loader whose turn it is has its old batch and its new one at once."""
-        waiting = [self.fullest_window(info, info.in_flight - 1) for info in loaders]
-        turning = [self.fullest_window(info, info.in_flight) for info in loaders]
+        waiting = [self.fullest_window(info, info.in_shm - 1) for info in loaders]
+        turning = [self.fullest_window(info, info.in_shm) for info in loaders]
         return sum(waiting) + max(more - less for more, less in zip(turning, waiting, strict=True))
 
     def fullest_window(self, loader: LoaderInfo, width: int) -> int:
@@ -211,7 +217,7 @@ class Trace:
         own = (batch for batch in self.batches if batch.place.loader == loader.number)
         for batch in sorted(own, key=lambda each: each.place):
             by_epoch.setdefault(batch.place.epoch, []).append(batch.shared)
-        carried = loader.held - 1
+        carried = loader.carried_in_shm
         fullest = 0
         sizes: list[int] = []
         for new_sizes in by_epoch.values():
@@ -233,17 +239,19 @@ class Trace:
     def part_of(self, loader: int, epochs: int) -> Trace:
         """This run as one loader saw it, with what was recorded in its first epochs."""
 
-        def own(events: list[_Recorded]) -> list[_Recorded]:
+        def own(events: list[Any]) -> list[Any]:
             return [e for e in events if e.place.loader == loader and e.place.epoch < epochs]
 
+        recorded: dict[type, list[Any]] = {
+            kind: own(self.all(kind)) for kind in (Rows, Generators, Attributes)
+        }
+        recorded[LateDraw] = [e for e in self.all(LateDraw) if e.fetch.place.loader == loader]
         return replace(
             self,
             current=loader,
             others=[other.part_of(other.number_of(self, loader), epochs) for other in self.others],
             samples=own(self.samples),
-            ids=own(self.ids),
-            generators=own(self.generators),
-            attributes=own(self.attributes),
+            events=self.events | recorded,
         )
 
     def add(self, event: object) -> None:
@@ -263,35 +271,53 @@ class Trace:
             case MemoryTotal():
                 if not self.memory_peak or event.total > self.memory_peak.total:
                     self.memory_peak = event
-            case SamplerCost():
-                self.sampler_cost = event
             case SharedOffsets():
                 self.shared_offsets = event.paths
             case Failure():
                 # A wrapper that swallows errors can produce one for every batch.
                 if len(self.failures) < 100:
                     self.failures.append(event)
-            case Note(kind="reraised"):
-                self.reraised += 1
-            case Note(kind="restart"):
-                # What a script did on its way to the loader in focus is no part of the run.
+            case Samples():
+                self.samples.append(event)
+            case Rows():
+                self._add_rows(event)
+            case ShmFull():
+                self.shm_full.append(event)
+            case PassDone():
+                self.passes.append(event)
+            case Member():
+                self.member = event
+            case Turned():
+                self.current = event.loader
+            case Received():
+                self.batches_from[event.loader] += 1
+            case DatasetLength():
+                self.dataset_lengths[event.loader] = event.length
+            case NotOfTheSource():
+                self.loaders.pop(event.loader, None)
+            case Restarted():
                 self.batches_from.clear()
                 self.passes.clear()
-                self.script_was_cut = False
-            case Note(kind="not_of_the_source"):
-                # The source only used this loader on its way to those that it gave.
-                self.loaders.pop(event.value, None)
-            case Note(kind="dataset_length", value=(loader, length)):
-                self.dataset_lengths[loader] = length
-            case Note(kind="batch_from"):
-                self.batches_from[event.value] += 1
-            case Note(kind="caveats" | "steps" | "kept" | "died_leaving" | "opened"):
-                if event.kind != "caveats" or event.value not in self.caveats:
-                    getattr(self, event.kind).append(event.value)
-            case Note():
-                setattr(self, event.kind, event.value)
+                self.events.pop(ScriptCut, None)
+            case Reraised():
+                self.reraised += 1
+            case Surfaced():
+                self.surfaced = event.failure
+            case Refused():
+                self.refusal = event.reason
+            case Finished():
+                self.finished = True
+            case Caveat():
+                if event.sentence not in self.caveats:
+                    self.caveats.append(event.sentence)
             case _:
-                getattr(self, _LISTS[type(event)]).append(event)
+                self.events.setdefault(type(event), []).append(event)
+
+    def _add_rows(self, rows: Rows) -> None:
+        blocks = self.events.setdefault(Rows, [])
+        own = (each for each in reversed(blocks[-_RECENT_BLOCKS:]) if each.writer == rows.writer)
+        if not ((earlier := next(own, None)) and earlier.join(rows)):
+            blocks.append(rows)
 
     def _add_shm_use(self, use: ShmUse) -> None:
         if use.repeatable:
@@ -308,26 +334,3 @@ class Trace:
 
 def _weight(use: MemoryUse) -> tuple[bool, int, int]:
     return bool(use.holdings), use.gained or 0, use.uss
-
-
-_LISTS: dict[type, str] = {
-    PassDone: "passes",
-    Trained: "trained",
-    ShmFull: "shm_full",
-    CudaUse: "cuda",
-    Samples: "samples",
-    SampleIds: "ids",
-    Generators: "generators",
-    Attributes: "attributes",
-    Delivered: "deliveries",
-    Saved: "saved",
-    Overlap: "overlaps",
-    Overwritten: "overwritten",
-    Stores: "stores",
-    Hidden: "hidden",
-    Counted: "counted",
-    Lingering: "lingering",
-    WaitedForExit: "exit_waits",
-    Alive: "alive",
-    Started: "started",
-}

@@ -6,6 +6,7 @@ Neither module offers a hook for that. A script's processes call these.
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing.process
 import os
 import subprocess
@@ -13,25 +14,23 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-_process: Any = multiprocessing.process.BaseProcess
+from pytest_dataloader.compat import patches
+
+#: The base of every start method's `Process`.
+PROCESS: Any = multiprocessing.process.BaseProcess
 
 
 def on_bad_exit(tell: Callable[[int, int], None]) -> None:
     """`tell` gets the pid and the code of each child that is collected, unless the code is 0."""
 
-    def after(kind: Any, name: str) -> None:
-        if not (real := getattr(kind, name, None)):
-            return
+    def hear(real: Callable[..., Any], child: Any, /, *args: Any, **kwargs: Any) -> Any:
+        was_running = child.returncode is None
+        result = real(child, *args, **kwargs)
+        if was_running and child.returncode:
+            tell(child.pid, child.returncode)
+        return result
 
-        def hook(child: Any, *args: Any, **kwargs: Any) -> Any:
-            was_running = child.returncode is None
-            result = real(child, *args, **kwargs)
-            if was_running and child.returncode:
-                tell(child.pid, child.returncode)
-            return result
-
-        setattr(kind, name, hook)
-
+    after = functools.partial(patches.wrap, around=hear)
     if sys.platform == "win32":
         from multiprocessing import popen_spawn_win32
 
@@ -47,29 +46,37 @@ def on_bad_exit(tell: Callable[[int, int], None]) -> None:
 
 
 def around_start(context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-    real = _process.start
-
-    def start(process: Any) -> None:
+    def start(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with context():
-            real(process)
+            return real(*args, **kwargs)
 
-    _process.start = start
+    patches.wrap(PROCESS, "start", start)
 
 
 def around_run(around: Callable[[Callable[[], None]], None]) -> None:
     """In a child of `multiprocessing`, whose errors reach no `sys.excepthook`."""
-    real = _process._bootstrap
 
-    def bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+    def bootstrap(real: Callable[..., Any], process: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inner = process.run
+
         def run() -> None:
             # The process may be pickled, as the `self` of its own children's target.
-            del process.run
-            around(process.run)
+            vars(process).pop("run", None)
+            patches.call(around, inner)
 
         process.run = run
         return real(process, *args, **kwargs)
 
-    _process._bootstrap = bootstrap
+    patches.wrap(PROCESS, "_bootstrap", bootstrap)
+
+
+def arguments_of(process: Any) -> tuple[Any, ...]:
+    """Those of its target. A process forgets them once it has been started."""
+    return tuple(getattr(process, "_args", ()))
+
+
+def replace_argument(process: Any, position: int, value: Any) -> None:
+    process._args = (*process._args[:position], value, *process._args[position + 1 :])
 
 
 def _arguments_of_torchs_spawn() -> tuple[Any, ...]:
@@ -77,7 +84,7 @@ def _arguments_of_torchs_spawn() -> tuple[Any, ...]:
     process = multiprocessing.current_process()
     target = getattr(process, "_target", None)
     is_torchs = getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
-    return tuple(getattr(process, "_args", ())) if is_torchs else ()
+    return arguments_of(process) if is_torchs else ()
 
 
 def index_in_torchs_spawn() -> int | None:

@@ -1,7 +1,8 @@
-"""What CPython's multiprocessing, subprocess and warnings modules keep about this process."""
+"""What CPython's multiprocessing, subprocess, warnings and atexit keep about this process."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import multiprocessing.forkserver
 import multiprocessing.process
@@ -12,15 +13,21 @@ import os
 import subprocess
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_dataloader.model import changes
 from pytest_dataloader.system import processes
 
 _process: Any = multiprocessing.process
 _util: Any = multiprocessing.util
 
 
+@changes.repair(
+    "The test process's children, finalizers and fork server are not the trainer's.",
+    test="dataset_that_knows_the_main_process",
+)
 def forget_parents_processes() -> None:
     """Makes a fork the main process of a program of its own, with no children."""
     server: Any = multiprocessing.forkserver
@@ -97,3 +104,27 @@ def print_warnings() -> None:
     """Ends the recording of `catch_warnings(record=True)`, and keeps a program's own hooks."""
     module: Any = warnings
     module._showwarnmsg_impl = lambda each: sys.stderr.write(module._formatwarnmsg(each))
+
+
+@changes.repair(
+    "The test process's exit handlers would remove what it still uses.",
+    test="test_only_the_sources_exit_handlers_run",
+)
+def forget_exit_handlers() -> None:
+    """The parent's exit handlers would remove what the parent still uses."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for entry in finalize._registry.values():
+        entry.atexit = False
+    finalize._registered_with_atexit = False
+
+
+def run_programs_exit_handlers() -> None:
+    """All but multiprocessing's, which would wait for children that the reaper is to end."""
+    util: Any = multiprocessing.util
+    atexit.unregister(util._exit_function)
+    run_exit_handlers()
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()

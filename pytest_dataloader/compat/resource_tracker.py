@@ -18,6 +18,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from pytest_dataloader.compat import patches
+from pytest_dataloader.model import changes
 from pytest_dataloader.system.shm import SHM
 
 _module: Any = multiprocessing.resource_tracker
@@ -32,9 +34,8 @@ def blocks_now() -> set[str]:
 def copy_messages(folder: str, before: set[str], on_spared: Callable[[str], None]) -> None:
     """Leaves the tracker real, and notes what it is told. It is not told of the blocks `before`."""
     tracker = _module._resource_tracker
-    send = tracker._send
 
-    def send_and_note(command: str, name: str, kind: str) -> None:
+    def send_and_note(send: Callable[..., None], command: str, name: str, kind: str) -> None:
         if name.lstrip("/") in before:
             on_spared(name)
             return
@@ -42,9 +43,16 @@ def copy_messages(folder: str, before: set[str], on_spared: Callable[[str], None
             ledger.write(f"{command}:{name}:{kind}\n")
         send(command, name, kind)
 
-    tracker._send = send_and_note
+    patches.wrap(tracker, "_send", send_and_note)
 
 
+@changes.tap(
+    "Named memory must be removed even when every process is killed. A worker that would start a "
+    "tracker of its own still does.",
+    test="block_made_by_a_worker",
+    blind_spot="A block from before the run is never removed, and a caveat says where training "
+    "would.",
+)
 def stand_in(folder: str, caveat: Callable[[str], None]) -> None:
     """Runs in the trainer, before any of the user's code."""
     if sys.platform == "win32":

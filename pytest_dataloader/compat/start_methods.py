@@ -11,6 +11,9 @@ import multiprocessing.context
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_dataloader.compat import patches
+from pytest_dataloader.model import changes
+
 _holder: Any = multiprocessing.context._default_context
 
 
@@ -18,10 +21,14 @@ def set_platform_default(method: str) -> None:
     _holder._default_context = multiprocessing.get_context(method)
 
 
+@changes.condition(
+    "A given `start` wins over the method that the code asks for.",
+    test="test_a_given_start_overrules_the_code",
+)
 def overrule_choices() -> None:
     """Makes `set_start_method` choose the platform's default, whatever it is asked for."""
     default = _holder._default_context
-    _holder.get_context = lambda method=None: default
+    patches.replace(_holder, "get_context", lambda method=None: default)
 
 
 @contextlib.contextmanager
@@ -46,6 +53,10 @@ def unsettle_default() -> str | None:
     return method
 
 
+@changes.tap(
+    "A start method that the test chose must be told from the default that it merely used.",
+    test="test_a_start_method_that_the_test_chose_stands",
+)
 def watch_for_a_choice() -> None:
     """Makes a call of `set_start_method` distinguishable from the mere use of the default.
 

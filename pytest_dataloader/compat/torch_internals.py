@@ -10,15 +10,18 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.utils.data.dataloader as _dataloader
 from torch.multiprocessing import reductions as _reductions
 
-Around = Callable[..., Any]
+from pytest_dataloader.compat import patches
+from pytest_dataloader.compat.patches import Around
+from pytest_dataloader.model.origins import origin_of
 
 _STORAGE = torch.UntypedStorage
 _KIND = getattr(_dataloader, "_DatasetKind", None)
@@ -67,32 +70,68 @@ def missing() -> list[str]:
     return [f"torch {torch.__version__} lacks {what}" for what, has in features.items() if not has]
 
 
-def _wrap(owner: Any, name: str, around: Around, *, static: bool = False) -> None:
-    if real := getattr(owner, name, None):
-
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            return around(real, *args, **kwargs)
-
-        setattr(owner, name, staticmethod(hook) if static else hook)
-
-
 def around_create_fetcher(around: Around) -> None:
-    _wrap(_KIND, "create_fetcher", around, static=True)
+    patches.wrap(_KIND, "create_fetcher", around)
 
 
 def around_next_index(around: Around) -> None:
-    _wrap(_ITERATOR, "_next_index", around)
+    patches.wrap(_ITERATOR, "_next_index", around)
 
 
 def around_reraise(around: Around) -> None:
-    _wrap(_WRAPPER, "reraise", around)
+    patches.wrap(_WRAPPER, "reraise", around)
+
+
+def around_pin_thread(around: Around) -> None:
+    patches.wrap(getattr(torch.utils.data._utils, "pin_memory", None), "_pin_memory_loop", around)
 
 
 def around_sharing(allocate: Around, share: Around) -> None:
     """Hooks a new shared storage and the move of one. `named` is the file_system strategy."""
     for named in (False, True):
-        _wrap(_STORAGE, _ALLOCATORS[named], functools.partial(allocate, named), static=True)
-        _wrap(_STORAGE, _SHARERS[named], functools.partial(share, named))
+        patches.wrap(_STORAGE, _ALLOCATORS[named], functools.partial(allocate, named))
+        patches.wrap(_STORAGE, _SHARERS[named], functools.partial(share, named))
+
+
+def around_default_group(around: Around) -> None:
+    """Every question to `torch.distributed` comes down to this, however it was imported."""
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_World", None)
+    real: Any = getattr(world, "default_pg", None)
+    if isinstance(real, property) and real.fget:
+        patches.replace(world, "default_pg", real.getter(patches.stand_in(real.fget, around)))
+
+
+def hooked_iterators(
+    start: Around, take: Around
+) -> Iterator[contextlib.AbstractContextManager[None]]:
+    """Hooks the beginning of each pass, and each batch, in every class of loader iterator.
+
+    The base class and `__next__` are left alone, since their warnings name their caller's line.
+    """
+    if _ITERATOR is not None:
+        for name, around in (("__init__", start), ("_reset", start), ("_next_data", take)):
+            yield patches.hooked_below(_ITERATOR, name, around)
+
+
+def starter_of(arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The loader whose iterator is starting a worker with these arguments, and its init function.
+
+    Both are None if the process that is being started is no loader's worker.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        code = frame.f_code
+        if code.co_name == "__init__" and code.co_varnames[:2] == ("self", "loader"):
+            own = getattr(frame.f_locals["self"], "__dict__", {})
+            if "_dataset" in own and any(each is own["_dataset"] for each in arguments):
+                return frame.f_locals["loader"], own.get("_worker_init_fn")
+        if code.co_name != "start" and origin_of(code.co_filename) != "plugin":
+            break
+    return None, None
+
+
+def parts_of(iterator: Any) -> dict[str, Any]:
+    """The user's objects that it loads from. Its loader may be gone."""
+    return {name: vars(iterator).get(f"_{name}") for name in ("dataset", "collate_fn")}
 
 
 def unobserved() -> Any:

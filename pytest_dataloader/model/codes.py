@@ -1,4 +1,13 @@
-"""The finding codes. They are public: none is ever renamed or removed."""
+"""The finding codes. They are public: none is ever renamed or removed.
+
+These lists hold the codes that must be known without loading the checks. A check that is not in
+them declares its own code, and `known_code` asks for those.
+"""
+
+from __future__ import annotations
+
+from pytest_dataloader import hookspecs
+from pytest_dataloader.model.errors import suggest
 
 LOUD = (
     "dataset-error",
@@ -40,3 +49,20 @@ MEMORY = ("worker-memory", "memory-limit")
 #: Found only by a scan, which sees every sample.
 SCANNED = ("odd-sample",)
 CODES = LOUD + COMPARED + TIMED + RESUMED + MEMORY + SCANNED
+
+
+def all_codes() -> list[str]:
+    declared = (code for check in hookspecs.checks() for code in check.codes)
+    return list(dict.fromkeys([*CODES, *declared]))
+
+
+def known_code(value: object) -> str:
+    """Raises ValueError, with the end of a sentence, for a code that no check has."""
+    code = str(value).strip().lower()
+    if code not in CODES and code not in all_codes():
+        raise ValueError(f"is not a finding code; {suggest(code, all_codes())}")
+    return code
+
+
+def link_to(code: str) -> str:
+    return f"docs/findings.md#{code}"

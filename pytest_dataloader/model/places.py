@@ -28,6 +28,8 @@ class ErrorInfo:
     explicit: bool = False
     #: The exceptions of a group.
     members: tuple[ErrorInfo, ...] = ()
+    #: If it tells of a denied access: the real paths that it may be about, the likeliest first.
+    paths: tuple[str, ...] = ()
 
     def chain(self) -> Iterator[ErrorInfo]:
         yield self

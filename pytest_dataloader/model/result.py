@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.places import ErrorInfo, Place
+from pytest_dataloader.model.redaction import printable, redact
 from pytest_dataloader.model.units import count
+
+#: The JSON report has all of a script's dropped files.
+_NAMED_FILES = 8
+_PROSE = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,39 @@ class Claim:
     afterwards: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Tried:
+    """An experiment: the failed run again, with one thing changed."""
+
+    change: str
+    #: What came of it, in words.
+    outcome: str
+    #: Whether the fault stayed. None if the run failed in another way, or was not finished.
+    stayed: bool | None
+    #: The arguments of `DataLoader`, if the change is a setting that is offered as a fix.
+    offered: dict[str, Any] | None = None
+
+
 @dataclass
 class Finding:
-    """A fault. `text` is all that the user sees: one sentence, the evidence and the fix."""
+    """A fault. It is put into words only when `text` is read.
+
+    In each paragraph, a line that begins with a space is shown as it is, and any other is wrapped.
+    """
 
     code: str
-    text: str
+    #: One sentence that says what is wrong.
+    headline: str
+    #: Paragraphs that show it.
+    evidence: list[str] = field(default_factory=list)
+    #: Each is one thing to do, with its code.
+    fixes: list[str] = field(default_factory=list)
+    #: Paragraphs that follow the fixes.
+    notes: list[str] = field(default_factory=list)
+    #: The cell and the rank in which it occurred, as in "fork, 2 workers, prefetch 2".
+    conditions: str | None = None
+    #: Where its code is explained.
+    link: str | None = None
     indices: list[Any] = field(default_factory=list)
     worker: int | None = None
     #: What the training loop saw.
@@ -63,6 +96,9 @@ class Finding:
     ids: list[str] = field(default_factory=list)
     #: Under `world_size`: the rank at fault. None where the fault lies between the ranks.
     rank: int | None = None
+    tried: list[Tried] = field(default_factory=list)
+    #: The conclusion that follows from `tried`.
+    cause: str | None = None
     #: It was raised by `sample_id` or `each_sample`, so the plain loop does not meet it.
     _in_hooks: bool = field(default=False, repr=False)
     #: It shows only when the ranks are compared with each other.
@@ -83,8 +119,48 @@ class Finding:
     _stop: tuple[int, int] | None = field(default=None, repr=False)
     _claim: Claim | None = field(default=None, repr=False)
     _generators: list[str] = field(default_factory=list, repr=False)
-    #: The paragraph of `text` that holds only if the fault also occurs with no workers.
-    _record_fix: str | None = field(default=None, repr=False)
+    #: Healthy code shows this pattern too, so a look that nobody asked for makes it a caveat.
+    _may_be_meant: bool = field(default=False, repr=False)
+    #: Why no script could show it.
+    _no_script: str | None = field(default=None, repr=False)
+    #: The run itself does not show why it failed, so experiments look for the cause.
+    _needs_cause: bool = field(default=False, repr=False)
+    #: The fixes that are settings, with their arguments. Each stays only if it holds when run.
+    _proposals: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    #: Its fixes are short, and any one of them is enough.
+    _offers_choices: bool = field(default=False, repr=False)
+    #: What wrote its fixes, if they seed generators.
+    _seeding: Any = field(default=None, repr=False)
+
+    @property
+    def first_line(self) -> str:
+        conditions = f" ({self.conditions})" if self.conditions else ""
+        return printable(redact(f"{self.code}: {self.headline}{conditions}"))
+
+    @property
+    def text(self) -> str:
+        """All that the user sees."""
+        fixes = [f"Fix: {fix}" for fix in self.fixes]
+        if self._offers_choices:
+            choices = (f"- {fix}".replace("\n", "\n  ") for fix in self.fixes)
+            fixes = ["Fix, any one of:", textwrap.indent("\n".join(choices), "  ")]
+        link = [f"Manual: {self.link}"] if self.link else []
+        experiments = filter(None, [_table(self.tried), self.cause])
+        paragraphs = map(_worded, [*self.evidence, *experiments, *fixes, *self.notes, *link])
+        return "\n\n".join([self.first_line, *paragraphs])
+
+
+def _table(tried: list[Tried]) -> str | None:
+    if not tried:
+        return None
+    width = max(len(each.change) for each in tried)
+    rows = (f"  {each.change:{width}}  {each.outcome}" for each in tried)
+    return "\n".join(["Tried:", *rows])
+
+
+def _worded(paragraph: str) -> str:
+    lines = printable(redact(paragraph)).split("\n")
+    return "\n".join(line if line.startswith(" ") else _PROSE.fill(line) for line in lines)
 
 
 @dataclass(frozen=True)
@@ -155,11 +231,28 @@ class Result:
     referee: str | None = None
     #: The trainers that ran. `batches`, `steps` and `kept` are rank 0's, or the faulty rank's.
     world_size: int = 1
+    #: For a script that was ended before its own end: where, and what it never reached.
+    stopped: str | None = None
+    #: The files that a script wrote or removed, and that are as they were.
+    dropped: list[str] = field(default_factory=list)
+    #: What was tried after the cell had passed, though no setting asked for it.
+    looks: list[str] = field(default_factory=list)
     _strict: bool = field(default=False, repr=False)
 
     @property
     def ok(self) -> bool:
         return not self.findings and not (self._strict and self.caveats)
+
+
+def script_notes(stopped: str | None, dropped: list[str]) -> list[str]:
+    """Lines that tell how far a script came, and which of its files were dropped."""
+    notes = [stopped] if stopped else []
+    if dropped:
+        names = ", ".join(dropped[:_NAMED_FILES])
+        if rest := dropped[_NAMED_FILES:]:
+            names += f" and {len(rest):,} more"
+        notes.append(f"changes to these files were dropped: {names} (writes=keep keeps them)")
+    return notes
 
 
 class LoaderFailure(AssertionError):

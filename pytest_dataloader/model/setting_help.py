@@ -12,7 +12,10 @@ HELP = {
     "persistent": ("BOOL[,BOOL]", "persistent workers (default: the loader's)"),
     "shm": ("SIZE", "size of /dev/shm, such as 256M (default: no limit)"),
     "ranks": ("N", "run one trainer with an Nth of shm and memory (default: 1)"),
-    "world_size": ("N", "run N trainers in a gloo group, which share shm and memory (default: 1)"),
+    "world_size": (
+        "N",
+        "run N trainers in a gloo group, which share shm and memory (default: 1, then a look at 2)",
+    ),
     "shm_backend": (
         "NAME",
         "how /dev/shm is limited: auto, tmpfs, emulated or estimated (default: auto)",
@@ -28,9 +31,13 @@ HELP = {
     ),
     "confirm": ("BOOL", "also run the plain loop in a new interpreter, and compare"),
     "held": ("N", "batches that the training loop holds at once (default: 2)"),
-    "epochs": ("N", "epochs to run; 2 or more adds the checks across epochs (default: 1)"),
+    "epochs": ("N", "epochs to run (default: 1, then a look at a second)"),
     "batches": ("N", "batches of each loader in each epoch, or all (default: 1000)"),
-    "resume": ("N[,N]", "save the state after N batches, and check a run that resumes from it"),
+    "resume": (
+        "N[,N]",
+        "save the state after N batches and resume from it, or off (default: a look)",
+    ),
+    "writes": ("FATE", "discard or keep the files that a checked script writes (default: discard)"),
     "stall": ("SECONDS", "seconds without progress that make a hang (default: 30)"),
     "memory": ("SIZE", "limit on trainer, workers and shared memory together (default: none)"),
     "worker_memory": ("SIZE", "private memory that one worker may gain (default: no limit)"),

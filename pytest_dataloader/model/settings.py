@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from pytest_dataloader.model.codes import CODES
+from pytest_dataloader.model.codes import known_code
 from pytest_dataloader.model.errors import UsageError, suggest
 from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.model.units import KIB, parse_size
@@ -20,6 +21,9 @@ START_METHODS = ("main", "fork", "spawn", "forkserver")
 _FORKSERVER_IS_DEFAULT = sys.version_info >= (3, 14) and sys.platform == "linux"
 #: Each rank is a real process with workers of its own, all on this machine.
 _MOST_RANKS = 64
+#: This may be one number with its digits in groups, or a list. No list has a number such as 050.
+_ZERO_GROUP = r"(?<!\d)\d{1,3},0\d\d(?!\d)"
+_THOUSANDS = rf"(?<![\d,])[1-9]\d{{0,2}}(,\d{{3}}){{1,6}}(?!,?\d)|{_ZERO_GROUP}"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -93,11 +97,20 @@ def _or_none(parse: Parser[T], word: str = "none") -> Parser[T | None]:
     return lambda value: None if value is None or _word(value) == word else parse(value)
 
 
-def _list_of(parse: Parser[T], *, may_be_empty: bool = False) -> Parser[tuple[T, ...]]:
+def _list_of(
+    parse: Parser[T], *, may_be_empty: bool = False, ambiguous: str = _THOUSANDS
+) -> Parser[tuple[T, ...]]:
     def parse_all(value: object) -> tuple[T, ...]:
         items = value if isinstance(value, list | tuple | range) else [value]
         if isinstance(value, set | frozenset):
             items = sorted(value, key=str)
+        for item in items:
+            if grouped := re.search(ambiguous, str(item)):
+                whole = grouped[0].replace(",", "")
+                listed = ", ".join(str(int(group)) for group in grouped[0].split(","))
+                raise ValueError(
+                    f"is ambiguous. Write {whole} for one number, or '{listed}' for a list"
+                )
         words = [word for item in items for word in str(item).replace(",", " ").split()]
         if may_be_empty and [_word(word) for word in words] in ([], ["none"], ["false"]):
             return ()
@@ -117,7 +130,9 @@ def _list_of(parse: Parser[T], *, may_be_empty: bool = False) -> Parser[tuple[T,
 def _stops(value: object) -> tuple[int, ...]:
     if _word(value) == "off":
         return ()
-    return _list_of(_whole(1, hint=": give the batches to stop after"), may_be_empty=True)(value)
+    # Stops in the hundreds are usual, so 3,100 is a list.
+    stop = _whole(1, hint=": give the batches to stop after")
+    return _list_of(stop, may_be_empty=True, ambiguous=_ZERO_GROUP)(value)
 
 
 def _setting(default: T, parse: Parser[Any]) -> T:
@@ -152,20 +167,23 @@ class Settings:
     epochs: int = _setting(1, _whole(1))
     batches: int | None = _setting(1000, _or_none(_whole(1, hint=", or 'all'"), "all"))
     resume: tuple[int, ...] = _setting((), _stops)
+    writes: str = _setting("discard", choice("a fate for a script's files", ("discard", "keep")))
     stall: float = _setting(30.0, _seconds)
     memory: int | None = _setting(None, _SIZE)
     worker_memory: int | None = _setting(None, _SIZE)
     open_files: int | None = _setting(None, _or_none(_whole(16)))
     cuda: str = _setting("auto", _cuda_mode)
     seed: int = _setting(0, _whole(0))
-    ignore: tuple[str, ...] = _setting(
-        (), _list_of(choice("a finding code", CODES), may_be_empty=True)
-    )
+    ignore: tuple[str, ...] = _setting((), _list_of(known_code, may_be_empty=True))
     strict: bool = _setting(False, boolean)
     repro_budget: float = _setting(60.0, _seconds)
     repro_data: bool = _setting(False, boolean)
     #: Whether `start` was given. Only then does it overrule a choice that the user's code makes.
     start_is_given: bool = False
+    #: Of the settings that a look stands in for, those that were not given.
+    unset: tuple[str, ...] = ("epochs", "world_size", "resume")
+    #: A single trainer gets a process group too, since its source needs one.
+    group_of_one: bool = False
 
     def updated(self, values: Mapping[str, object], spell: Callable[[str], str] = str) -> Settings:
         """These settings with raw values laid over them. `spell` names a key as the user did."""
@@ -178,6 +196,7 @@ class Settings:
             except ValueError as error:
                 raise UsageError(f"{spell(name)}: {value!r:.80} {error}") from None
         made = replace(self, **parsed, start_is_given=self.start_is_given or "start" in parsed)
+        made = replace(made, unset=tuple(name for name in made.unset if name not in parsed))
         if made.ranks > 1 and made.world_size > 1:
             raise UsageError(
                 f"{spell('ranks')} and {spell('world_size')} are both set. The first runs one "

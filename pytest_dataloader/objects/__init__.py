@@ -1,1 +1,1 @@
-"""Reads the user's objects, in any process. Only `unpacking` and `several` call the user's code."""
+"""Reads the user's objects, in any process. Only `unpacking` calls the user's code."""

@@ -19,14 +19,15 @@ from pytest_dataloader.model.origins import is_fetcher, origin_of
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.objects.exceptions import current_stack
 from pytest_dataloader.objects.graph import attributes, is_a, qualified, walk
+from pytest_dataloader.objects.side_table import SideTable
 
-_BUILT_AT = "_dataloader_built_at"
+_stacks: SideTable[tuple[tuple[Any, ...], ...]] = SideTable()
 
 
 def noting_builders(
     on_built: Callable[[Any], object] | None = None,
 ) -> contextlib.AbstractContextManager[None]:
-    """Has each new loader remember the user's lines that built it."""
+    """Notes the user's lines that build each new loader."""
 
     def build(loader: Any, initialise: Callable[[], None]) -> None:
         initialise()
@@ -34,7 +35,7 @@ def noting_builders(
         # A subclass's constructor is not the line that anyone looks for.
         while frames[1:] and frames[-1].function == "__init__" and type(loader) is not DataLoader:
             frames.pop()
-        vars(loader)[_BUILT_AT] = tuple(map(tuple, frames))
+        _stacks.put(loader, tuple(map(tuple, frames)))
         if on_built:
             on_built(loader)
 
@@ -42,8 +43,7 @@ def noting_builders(
 
 
 def building_stack(loader: Any) -> tuple[tuple[Any, ...], ...]:
-    stack: tuple[tuple[Any, ...], ...] = vars(loader).get(_BUILT_AT, ())
-    return stack
+    return _stacks.get(loader) or ()
 
 
 def built_at(loader: Any) -> Frame | None:

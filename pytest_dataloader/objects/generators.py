@@ -10,15 +10,17 @@ import pickle
 import random
 import sys
 import time
+import types
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.objects.graph import is_a, qualified, walk
-from pytest_dataloader.protocol.samples import GeneratorHome
+from pytest_dataloader.protocol.samples import LOCAL, GeneratorHome
 
 #: Moving a generator on skips this many draws. A prime is no multiple of a sample's draws.
 _SKIPPED_DRAWS = 10_007
@@ -55,6 +57,22 @@ def stored_in(roots: Mapping[str, Any]) -> dict[str, Any]:
         for path, value in walk(roots, code=True, stop=is_generator)
         if is_generator(value) and id(value) not in shared
     }
+
+
+def local_to(stream: Any, known: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that only a variable of a suspended `__iter__` holds, or of what that yields from."""
+    found, seen = {}, set(map(id, known.values()))
+    while is_a(stream, types.GeneratorType) and stream.gi_frame:
+        variables = stream.gi_frame.f_locals
+        for name, value in variables.items():
+            if is_generator(value) and id(value) not in seen:
+                seen.add(id(value))
+                found[f"{LOCAL}{name} of {stream.gi_code.co_name}"] = value
+        if type(variables) is dict:
+            # Before Python 3.13 this is a copy that the frame keeps, with all that it leads to.
+            variables.clear()
+        stream = stream.gi_yieldfrom
+    return found
 
 
 def _kind(generator: Any) -> str:
@@ -116,6 +134,10 @@ def move_on(generator: Any) -> None:
             _numpy_random().RandomState.random_sample(generator, _SKIPPED_DRAWS)
 
 
+@changes.condition(
+    "`seed` makes a run repeat.",
+    test="test_the_seed_makes_a_run_repeat",
+)
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     torch.default_generator.manual_seed(seed)

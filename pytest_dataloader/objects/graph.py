@@ -11,20 +11,19 @@ import collections
 import contextlib
 import functools
 import itertools
+import reprlib
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pytest_dataloader.model.origins import origin_of
-from pytest_dataloader.objects.reprs import BoundedRepr
 
 #: Transforms and sub-datasets sit in short containers. A long one holds data.
 _MOST_ITEMS = 64
 #: These bound a walk's time, since a dataset may lead to a whole model or framework.
 _MOST_OBJECTS = 5000
 _DEEPEST = 14
-
 ATOMS = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
 _NOT_WALKED = (*ATOMS, type, types.ModuleType)
 #: An object, after its expression or the last step of that.
@@ -106,7 +105,7 @@ def edges(value: Any, items: int | None = _MOST_ITEMS) -> Iterator[Edge]:
 
 
 @functools.lru_cache(maxsize=512)
-def _is_users(kind: type) -> bool:
+def is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return bool(file) and origin_of(str(file)) == "user"
 
@@ -115,7 +114,7 @@ def functions_of(value: Any) -> list[types.FunctionType]:
     """The value itself if it is a function, and the methods that the user's classes give it."""
     found = [value]
     for kind in type(value).__mro__[:-1]:
-        if _is_users(kind):
+        if is_users(kind):
             found += vars(kind).values()
     wrappers = (types.MethodType, staticmethod, classmethod)
     found = [each.__func__ if type(each) in wrappers else each for each in found]
@@ -126,13 +125,13 @@ def _used_by_code(path: str, value: Any) -> Iterator[Edge]:
     """Class attributes, closures and globals: state that is the user's but no instance's."""
     functions = [value.__func__ if is_a(value, types.MethodType) else value]
     for kind in type(value).__mro__[:-1]:
-        is_users = _is_users(kind)
+        is_own = is_users(kind)
         for name, member in vars(kind).items():
             if is_a(member, types.FunctionType):
-                if is_users:
+                if is_own:
                     functions.append(member)
             # A library may keep a generator on its class, as MONAI does.
-            elif is_users or "Random" in type(member).__name__:
+            elif is_own or "Random" in type(member).__name__:
                 if not name.startswith("_") and name not in attributes(value):
                     yield f"{path}.{name}", member
     for function in functions:
@@ -171,3 +170,44 @@ def walk(
         queue.extend((path + step, item, depth + 1) for step, item in edges(value))
         if code and type(value) not in (dict, list, tuple):
             queue.extend((name, item, depth + 1) for name, item in _used_by_code(path, value))
+
+
+# The start of a container's repr, at a cost that does not grow with the container.
+#
+# A short repr must come out exactly as `repr` gives it,
+# because it becomes part of paths such as `sample['x']`.
+
+
+class BoundedRepr(reprlib.Repr):
+    """Agrees with `repr` in at least the first `length` characters. Each is good for one use."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        # Each value takes a character or more, so those beyond this many would be cut off anyway.
+        self._values_left = length
+        self.maxlevel = self.maxlist = self.maxtuple = self.maxdict = self.maxset = length
+
+    def repr1(self, x: Any, level: int) -> str:
+        if self._values_left <= 0:
+            return "..."
+        self._values_left -= 1
+        # reprlib goes by the type's name, and cuts the middle out of what is not a container.
+        if type(x) in (list, tuple, dict, set, frozenset) and x:
+            return super().repr1(x, level)
+        return repr(x)
+
+    # reprlib's own three would sort the whole container, which also runs the items' `__lt__`.
+
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        pairs = [
+            f"{self.repr1(key, level - 1)}: {self.repr1(item, level - 1)}"
+            for key, item in itertools.islice(x.items(), self.maxdict)
+        ]
+        return "{" + ", ".join(pairs) + "}"
+
+    def repr_set(self, x: set[Any] | frozenset[Any], level: int) -> str:
+        items = [self.repr1(item, level - 1) for item in itertools.islice(x, self.maxset)]
+        return "{" + ", ".join(items) + "}"
+
+    def repr_frozenset(self, x: frozenset[Any], level: int) -> str:
+        return f"frozenset({self.repr_set(x, level)})"

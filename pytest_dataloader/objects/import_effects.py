@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.objects.graph import is_a, walk
 
@@ -99,6 +100,11 @@ def _home(value: Any) -> str:
     return str(named.__module__)
 
 
+@changes.repair(
+    "pytest discards the warning filters that the user's modules set on import. A start method "
+    "that they chose stands too.",
+    test="test_what_a_module_does_on_import_stands",
+)
 def behind(source: Any, known: dict[str, Effects]) -> list[tuple[types.ModuleType, Effects]]:
     """Those of `known` that define the source's parts, or that such a module imports."""
     if not known:

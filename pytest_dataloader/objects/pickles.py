@@ -15,6 +15,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.objects.graph import (
@@ -78,6 +79,11 @@ def _try_alone(value: Any, met: Exception | None) -> tuple[list[Any], Exception 
     return pickler.held, None
 
 
+def refuses(value: Any) -> bool:
+    """Whether this object itself cannot be pickled, whatever it holds."""
+    return _try_alone(value, None)[1] is not None
+
+
 def _is_pickled_only_at_start(value: Any, error: Exception) -> bool:
     """multiprocessing's objects may be pickled while a process is started, as they will be."""
     if not type(value).__module__.startswith("multiprocessing."):
@@ -108,6 +114,11 @@ def _culprit(path: str, value: Any, error: Exception) -> Culprit:
     return Culprit(path, kind, message)
 
 
+@changes.experiment(
+    "After pickling has failed, each object is pickled alone. Under `watch`, a dataset is pickled "
+    "again only if that error has ended the job.",
+    test="test_every_unpicklable_object_is_named",
+)
 def find_culprits(roots: Mapping[str, Any], met: Exception | None = None) -> tuple[Culprit, ...]:
     """`met` is the error of the real pickling, which tells of faults that show only there."""
     # `names` are those that an owner gives its parts. They pass down through the nameless

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils import data
 
+from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.model.places import Frame
 from pytest_dataloader.objects import sources
-from pytest_dataloader.objects.graph import attributes, is_a
-from pytest_dataloader.protocol.progress import Sampling
+from pytest_dataloader.objects.graph import attributes, is_a, walk
+from pytest_dataloader.protocol.progress import Feed, Sampling
 
 #: A sampler whose `__iter__` uses one of these names draws its order.
 _SHUFFLES = {"shuffle", "randperm", "permutation", "multinomial"}
 #: Samplers wrap one another, but not without end.
 _DEEPEST = 6
+#: These give as many indices as their length says, in every epoch.
+_SOUND_SAMPLERS = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+    list,
+    tuple,
+    range,
+)
 
 
 def sampling_of(source: sources.Loader) -> Sampling:
@@ -26,11 +41,11 @@ def sampling_of(source: sources.Loader) -> Sampling:
     return Sampling(
         shuffler=shufflers[-1] if shufflers else None,
         takes_epoch=next((path for path, each in chain.items() if _takes_epoch(each)), None),
-        reads_all=_reads_all(loader),
+        reads_all=reads_all(loader),
         divides=any(map(_divides, chain.values())),
         drop_last=attributes(loader.batch_sampler).get("drop_last") is True,
         is_ours=not sources.built_loader(loader),
-        of_data_module=source.steps.startswith("."),
+        of_data_module="_dataloader()" in source.steps,
     )
 
 
@@ -58,6 +73,18 @@ def _takes_epoch(value: Any) -> bool:
     return hasattr(type(value), "set_epoch")
 
 
+def epoch_takers(loader: Any) -> dict[str, Any]:
+    """The parts of a loader that have `set_epoch`. The inner ones come first."""
+    objects = walk({"loader": loader}, stop=torch_internals.is_iterator)
+    return dict(reversed([(path, value) for path, value in objects if _takes_epoch(value)]))
+
+
+def set_every_epoch(loader: Any, epoch: int) -> None:
+    """Stands in for `before_epoch`. An outer part may pass on its own epoch, so it is last."""
+    for part in epoch_takers(loader).values():
+        part.set_epoch(epoch)
+
+
 def _shuffles(sampler: Any) -> bool:
     switch = attributes(sampler).get("shuffle")
     if isinstance(switch, bool):
@@ -66,7 +93,7 @@ def _shuffles(sampler: Any) -> bool:
     return bool(code and _SHUFFLES.intersection(code.co_names))
 
 
-def _reads_all(loader: Any) -> bool:
+def reads_all(loader: Any) -> bool:
     batch_sampler = loader.batch_sampler
     if batch_sampler is not None and type(batch_sampler) is not data.BatchSampler:
         return False
@@ -83,3 +110,60 @@ def _reads_all(loader: Any) -> bool:
 
 def _divides(sampler: Any) -> bool:
     return type(sampler) is data.DistributedSampler and attributes(sampler)["num_replicas"] > 1
+
+
+# Tells which of a loader's parts decides how many batches come. It runs none of their code.
+
+
+def _definer(value: Any, method: str) -> type | None:
+    return next((kind for kind in type(value).__mro__ if method in vars(kind)), None)
+
+
+def _place_of(value: Any, method: str) -> Frame | None:
+    definer = _definer(value, method)
+    function = vars(definer)[method] if definer else None
+    # A decorator, or the hook around a script's loaders, stands before the user's function.
+    while is_a(function, types.FunctionType) and "__wrapped__" in vars(function):
+        function = vars(function)["__wrapped__"]
+    if not is_a(function, types.FunctionType):
+        return None
+    code = function.__code__  # type: ignore[union-attr]
+    return Frame(code.co_filename, code.co_firstlineno, method, code.co_firstlineno)
+
+
+def _is_users(value: Any, method: str) -> bool:
+    place = _place_of(value, method)
+    return place is not None and origin_of(place.file) == "user"
+
+
+def _feed(
+    role: Literal["sampler", "batch sampler", "dataset", "loader"],
+    value: Any,
+    is_countable: bool = False,
+) -> Feed:
+    definer = _definer(value, "__len__")
+    length_class = definer.__name__ if definer else None
+    name = type(value).__name__
+    return Feed(role, name, length_class, _place_of(value, "__len__"), is_countable)
+
+
+def _inner_feed(loader: Any, is_countable: bool) -> Feed | None:
+    if is_a(loader.dataset, data.IterableDataset):
+        return _feed("dataset", loader.dataset)
+    sampler, batch_sampler = loader.sampler, loader.batch_sampler
+    if type(batch_sampler) is data.BatchSampler:
+        sampler, batch_sampler = batch_sampler.sampler, None
+    if batch_sampler is None:
+        feed = _feed("sampler", sampler, is_countable)
+    else:
+        feed, sampler = _feed("batch sampler", batch_sampler, is_countable), batch_sampler
+    return None if type(sampler) in _SOUND_SAMPLERS else feed
+
+
+def feed_of(outer: Any, inner: Any) -> Feed | None:
+    """`outer` is what the loop iterates, and `inner` is the `DataLoader` in it."""
+    definers = {_definer(outer, method) for method in ("__iter__", "__len__")}
+    feed = _inner_feed(inner, is_countable=definers == {data.DataLoader})
+    if _is_users(outer, "__len__") or (feed is None and _is_users(outer, "__iter__")):
+        return _feed("loader", outer)
+    return feed

@@ -1,4 +1,4 @@
-"""A dataset's attributes at one moment, to learn what `before_epoch` changes.
+"""A dataset's attributes at one moment, to learn what changes between epochs.
 
 The trainer takes one before the callback and one after, and may undo the change as an experiment.
 A value may be of the user's own subclass, so only the base classes' methods are called.
@@ -9,6 +9,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import math
+import pickle
 import sys
 import types
 import zlib
@@ -17,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pytest_dataloader.model.places import Place
 from pytest_dataloader.objects import generators
 from pytest_dataloader.objects.fingerprints import fingerprint
 from pytest_dataloader.objects.graph import (
@@ -29,7 +32,7 @@ from pytest_dataloader.objects.graph import (
     safe_repr,
     walk,
 )
-from pytest_dataloader.protocol.samples import Shareable
+from pytest_dataloader.protocol.samples import Attributes, Shareable
 
 #: A snapshot is taken for every epoch, so its size is bounded.
 _MOST_ATTRIBUTES = 500
@@ -72,7 +75,7 @@ class Layout(NamedTuple):
     kinds: tuple[str, ...]
 
 
-class Entry(NamedTuple):
+class Attribute(NamedTuple):
     holder: Any
     name: str
     value: Any
@@ -134,9 +137,9 @@ def _layout(value: Any) -> Layout | None:
     return None
 
 
-def take(roots: Mapping[str, Any], *, copies: bool = False) -> dict[str, Entry]:
+def take(roots: Mapping[str, Any], *, copies: bool = False) -> dict[str, Attribute]:
     """With `copies`, values that could change in place are copied, so that `undo` works."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, Attribute] = {}
     for path, holder in walk(roots, stop=generators.is_generator):
         if is_tensor(holder) or generators.is_generator(holder):
             continue
@@ -145,9 +148,27 @@ def take(roots: Mapping[str, Any], *, copies: bool = False) -> dict[str, Entry]:
             is_shared = is_tensor(value) and torch.Tensor.is_shared(value)
             if len(entries) < _MOST_ATTRIBUTES and not is_shared:
                 saved = _save(value) if copies else None
-                entry = Entry(holder, name, value, _digest(value), _layout(value), saved)
+                entry = Attribute(holder, name, value, _digest(value), _layout(value), saved)
                 entries[f"{path}.{name}"] = entry
     return entries
+
+
+def plain_values(roots: Mapping[str, Any]) -> dict[str, Attribute]:
+    """The attributes that are small enough to keep and to send, and are of no user's class."""
+
+    def is_plain(entry: Attribute) -> bool:
+        if entry.layout:
+            # An array may lie in shared memory, where the workers do see the change.
+            return entry.layout.form != "array" and math.prod(entry.layout.shape) <= _ITEMS
+        return entry.value is None or (type(entry.value) is str and len(entry.value) <= _ITEMS)
+
+    return {path: entry for path, entry in take(roots).items() if is_plain(entry)}
+
+
+def assign(roots: Mapping[str, Any], pickled: Mapping[str, bytes]) -> None:
+    for path, entry in take(roots).items():
+        if path in pickled:
+            object.__setattr__(entry.holder, entry.name, pickle.loads(pickled[path]))
 
 
 def _save(value: Any) -> Any:
@@ -180,11 +201,11 @@ def _restored(value: Any, saved: Any) -> Any:
     return value
 
 
-def changed(before: Mapping[str, Entry], after: Mapping[str, Entry]) -> list[str]:
+def changed(before: Mapping[str, Attribute], after: Mapping[str, Attribute]) -> list[str]:
     return [path for path in before if path in after and before[path].digest != after[path].digest]
 
 
-def undo(before: Mapping[str, Entry], paths: list[str]) -> None:
+def undo(before: Mapping[str, Attribute], paths: list[str]) -> None:
     for path, entry in before.items():
         # What leads to a changed attribute is put back too, since it may have been replaced.
         if not any(each == path or each.startswith((f"{path}.", f"{path}[")) for each in paths):
@@ -193,15 +214,26 @@ def undo(before: Mapping[str, Entry], paths: list[str]) -> None:
             object.__setattr__(entry.holder, entry.name, _restored(entry.value, entry.saved))
 
 
-def shareable(
-    before: Mapping[str, Entry], after: Mapping[str, Entry], paths: list[str]
+def event(
+    place: Place, before: Mapping[str, Attribute], after: Mapping[str, Attribute], paths: list[str]
+) -> Attributes:
+    return Attributes(
+        place,
+        digests={path: after[path].digest for path in paths},
+        shown={path: f"{before[path].shown} -> {after[path].shown}" for path in paths},
+        shareable=_all_shareable(before, after, paths),
+    )
+
+
+def _all_shareable(
+    before: Mapping[str, Attribute], after: Mapping[str, Attribute], paths: list[str]
 ) -> dict[str, Shareable]:
     """The changes that one shared tensor each could carry, with no value altered."""
     found = {path: _shareable(before[path], after[path]) for path in paths}
     return {path: each for path, each in found.items() if each}
 
 
-def _shareable(before: Entry, after: Entry) -> Shareable | None:
+def _shareable(before: Attribute, after: Attribute) -> Shareable | None:
     old, new = before.layout, after.layout
     # A holder that is replaced would bring new memory, which the workers have never seen.
     if not old or not new or before.holder is not after.holder:

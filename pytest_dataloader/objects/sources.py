@@ -8,20 +8,23 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import re
 import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
+from pytest_dataloader import hookspecs
 from pytest_dataloader.model.errors import UsageError, suggest
 from pytest_dataloader.model.settings import DECLARED
-from pytest_dataloader.objects import several
 from pytest_dataloader.objects.graph import is_a, safe_repr, walk
 from pytest_dataloader.protocol.job import Job, Script, Target
 
 FORMS = "a dataset, one or several DataLoaders, or a function of no arguments that returns those"
+LOADER_ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[2:]
 _OURS = "_dataloader_made_for_dataset"
 #: These samplers' length is that of a dataset, which torch asks for anyway.
 _COUNTABLE = (
@@ -35,6 +38,17 @@ _COUNTABLE = (
 )
 #: A loader that lies deeper in an object than this is no part of a wrapper around it.
 _DEEPEST_WRAPPING = 4
+_DEEPEST = 4
+#: A whole word of a loader's name, with an ending as in `valset`, `testloader` or `val2017`.
+_ENDING = r"(s|set|data|loader|dataloader|dl)?\d*"
+_PURPOSES = {
+    "train": re.compile(rf"train(ing)?{_ENDING}"),
+    "validate": re.compile(rf"(val|valid|validate|validation|eval|evaluate|evaluation){_ENDING}"),
+    "test": re.compile(rf"test(ing)?{_ENDING}"),
+    "predict": re.compile(rf"predict(ion)?{_ENDING}"),
+}
+#: Only as a name's first word: `dev0` is a device, and `std_dev` a deviation.
+_DEVELOPMENT_SET = re.compile(r"dev(set|loader)?")
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,11 @@ def is_indexed(value: Any) -> bool:
     return indexable and not is_a(value, (str, bytes, os.PathLike, IterableDataset, DataLoader))
 
 
+def parts_of(loader: Any) -> dict[str, Any]:
+    """The user's objects that a worker gets, by the names that findings give them."""
+    return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+
+
 def inner_loaders(value: Any) -> dict[str, Any]:
     """The real loaders in a loader or a wrapper. A map-style dataset's are its own business."""
     if is_a(value, (list, tuple, dict)):
@@ -75,9 +94,11 @@ def inner_loaders(value: Any) -> dict[str, Any]:
 
 
 def is_function(source: Any) -> bool:
-    holds_data = is_indexed(source) or hasattr(type(source), "__iter__")
-    is_value = holds_data or several.is_data_module(source)
-    return callable(source) and (isinstance(source, type) or not is_value)
+    if not callable(source):
+        return False
+    if isinstance(source, type) or inspect.isroutine(source):
+        return True
+    return not (is_indexed(source) or hasattr(type(source), "__iter__")) and adapted(source) is None
 
 
 def is_built(source: Any) -> bool:
@@ -93,37 +114,28 @@ def dataset_of(source: Any) -> Any:
 
 def check_job(job: Job) -> None:
     """Refuses what can be seen to be wrong before any process starts."""
-    known = list(inspect.signature(DataLoader.__init__).parameters)[2:]
     for name in job.loader_args:
         if name in DECLARED:
             raise UsageError(
                 f"{name} is a setting, not an argument of DataLoader: "
                 f"write @pytest.mark.dataloader({name}=...)"
             )
-        if name not in known:
-            raise UsageError(f"{name!r} is not an argument of DataLoader; {suggest(name, known)}")
+        if name not in LOADER_ARGUMENTS:
+            hint = suggest(name, LOADER_ARGUMENTS)
+            raise UsageError(f"{name!r} is not an argument of DataLoader; {hint}")
     for name in ("before_epoch", "step", "sample_id", "each_sample"):
         callback = getattr(job, name)
         if not (callback is None or callable(callback) or isinstance(callback, Target)):
             raise UsageError(f"{name} must be a function, not {safe_repr(callback)}")
     if type(job.keep) is not int or job.keep < 0:
         raise UsageError(f"keep must be a number of batches, such as 2, not {safe_repr(job.keep)}")
-    if isinstance(job.source, Script):
-        _check_script(job.source)
-    elif is_function(job.source):
+    if is_function(job.source):
         try:
             inspect.signature(job.source).bind()
         except TypeError as error:
             raise UsageError(f"the source must be {FORMS}, but it is {error}") from None
         except ValueError:  # It is a builtin with no signature.
             pass
-
-
-def _check_script(script: Script) -> None:
-    if script.is_module and not all(map(str.isidentifier, script.path.split("."))):
-        raise UsageError(f"{script.path!r} is not a module's name, such as package.train")
-    if not (script.is_module or os.path.isfile(script.path)):
-        raise UsageError(f"there is no script at {script.path!r}")
 
 
 def length_of(loader: Any) -> int | None:
@@ -148,6 +160,11 @@ def asks_for_length(loader: Any) -> bool:
     return type(sampler) in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
 
+def has_state(loader: Any) -> bool:
+    """Asks only its class, so that none of the user's code runs."""
+    return all(hasattr(type(loader), name) for name in ("state_dict", "load_state_dict"))
+
+
 def stateless_class(loader: Any) -> str | None:
     """Its class's name, unless it can save and load a state. A wrapper may pass the calls on."""
     with contextlib.suppress(Exception):
@@ -169,3 +186,78 @@ def uses_threads(loader: Any) -> bool:
     process = getattr(loader.multiprocessing_context, "Process", None)
     threaded = isinstance(process, type) and issubclass(process, threading.Thread)
     return threaded or getattr(loader, "worker_method", None) == "thread"
+
+
+# Takes apart a source that gives several loaders.
+
+
+class NamedLoader(NamedTuple):
+    label: str
+    #: What leads to it from the source's value, such as `['val']`.
+    steps: str
+    value: Any
+
+
+def purpose_of(label: str) -> str:
+    """What a loader's name says that it is for. One that says nothing, as `values` does, trains."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label)
+    words = re.findall(r"[^\W_]+", spaced.lower())
+    for purpose, pattern in _PURPOSES.items():
+        if any(map(pattern.fullmatch, words)):
+            return purpose
+    return "validate" if words and _DEVELOPMENT_SET.fullmatch(words[0]) else "train"
+
+
+def _stage_of(label: str) -> int:
+    """Testing and predicting come after training. Any other loader may live beside the rest."""
+    return {"test": 1, "predict": 2}.get(purpose_of(label), 0)
+
+
+def adapted(value: Any) -> Iterable[Mapping[str, Any]] | None:
+    """Its stages of loaders, if it is of a kind that a plugin knows, such as a data module."""
+    if type(value) in (DataLoader, list, tuple, dict, range):
+        return None
+    stages: Iterable[Mapping[str, Any]] | None
+    stages = hookspecs.hooks().pytest_dataloader_adapt(source=value)
+    return [stages] if isinstance(stages, Mapping) else stages
+
+
+def holds_loaders(value: Any, is_loader: Callable[[Any], bool]) -> bool:
+    """A list may also be a dataset, so its first item decides."""
+    for _ in range(_DEEPEST):
+        if not is_a(value, (list, tuple, dict)):
+            break
+        kind: Any = list if is_a(value, list) else tuple
+        value = next(iter(dict.values(value)) if is_a(value, dict) else kind.__iter__(value), None)
+        if is_loader(value):
+            return True
+    return False
+
+
+def stages_of(container: Any) -> Iterator[list[NamedLoader]]:
+    """The loaders of a dict, a list or a tuple, in the stages that their names tell."""
+    parts = list(_items(NamedLoader("", "", container)))
+    for stage in sorted({_stage_of(part.label) for part in parts}):
+        yield [part for part in parts if _stage_of(part.label) == stage]
+
+
+def named_in(stage: Mapping[str, Any]) -> list[NamedLoader]:
+    """The loaders of one stage that a plugin gave. `val_dataloader()` is called `val`."""
+    wholes = (
+        NamedLoader(
+            expression.removesuffix("()").removesuffix("_dataloader"), f".{expression}", value
+        )
+        for expression, value in stage.items()
+    )
+    return [part for whole in wholes for part in _items(whole)]
+
+
+def _items(whole: NamedLoader) -> Iterator[NamedLoader]:
+    if not is_a(whole.value, (list, tuple, dict)):
+        if whole.value is not None:
+            yield whole
+        return
+    named = is_a(whole.value, dict)
+    for key, item in whole.value.items() if named else enumerate(whole.value):
+        label = str(key) if named and not whole.label else f"{whole.label or 'loaders'}[{key!r}]"
+        yield from _items(NamedLoader(label, f"{whole.steps}[{key!r}]", item))

@@ -26,7 +26,7 @@ from pytest_dataloader.objects.structure import (
     length_of,
     plain_array,
 )
-from pytest_dataloader.protocol.stores import Store, StoredField, StoredRecord
+from pytest_dataloader.protocol.samples import Store, StoredField, StoredRecord
 
 _MOST_STORES = 64
 #: An index may be mapped in ways that cannot be followed, so the first records are also read.

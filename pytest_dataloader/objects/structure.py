@@ -24,7 +24,7 @@ from pytest_dataloader.objects.graph import (
     is_tensor,
     safe_repr,
 )
-from pytest_dataloader.protocol.batches import TensorInfo
+from pytest_dataloader.protocol.usage import TensorInfo
 
 #: What lies deeper counts as one field. This also ends the descent into a cycle.
 _DEEPEST = 8

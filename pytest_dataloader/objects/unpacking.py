@@ -6,14 +6,14 @@ user's code: the source function, and a data module's methods.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.objects import several, sources
+from pytest_dataloader.objects import sources
 from pytest_dataloader.objects.graph import is_a, safe_repr, type_name
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
@@ -28,12 +28,16 @@ def stages(job: Job, started: Sequence[Any] = ()) -> Iterator[list[Loader]]:
     `started` is filled by the caller with the loaders that the source itself iterates.
     """
     made = job.source() if sources.is_function(job.source) else job.source
-    holds_loaders = several.holds_loaders(made, lambda item: bool(sources.inner_loaders(item)))
-    if not (holds_loaders or several.is_data_module(made)):
+    named: Iterable[list[sources.NamedLoader]]
+    if (adapted := sources.adapted(made)) is not None:
+        named = map(sources.named_in, adapted)
+    elif sources.holds_loaders(made, lambda item: bool(sources.inner_loaders(item))):
+        named = sources.stages_of(made)
+    else:
         yield [_one_loader(made, job, started)]
         return
     seen: list[Any] = []
-    for number, parts in enumerate(several.stages_of(made)):
+    for number, parts in enumerate(named):
         stage = []
         for part in parts:
             loader = _named_loader(part, job)
@@ -47,7 +51,7 @@ def stages(job: Job, started: Sequence[Any] = ()) -> Iterator[list[Loader]]:
         raise UsageError(f"{type_name(made)} gave no loader")
 
 
-def _named_loader(part: several.Part, job: Job) -> Loader:
+def _named_loader(part: sources.NamedLoader, job: Job) -> Loader:
     if not sources.inner_loaders(part.value):
         raise UsageError(
             f"{part.label} is {safe_repr(part.value)} ({type_name(part.value)}), and not a "

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_dataloader import hookspecs
 from pytest_dataloader.plugin import collection, options
 from pytest_dataloader.plugin.stash import RUNS
 from pytest_dataloader.runner import baseline
@@ -14,6 +15,21 @@ from pytest_dataloader.runner import baseline
 if TYPE_CHECKING:
     from pytest_dataloader.model.cell import Cell
     from pytest_dataloader.plugin.fixture import LoaderFixture
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_plugin_registered(plugin: object, manager: pytest.PytestPluginManager) -> None:
+    if any(hook.name in hookspecs.NAMES for hook in manager.get_hookcallers(plugin) or ()):
+        hookspecs.added.append(plugin)
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    # pytest may run again in this process, with other conftests.
+    own = config.pluginmanager.get_plugins()
+    hookspecs.added[:] = [plugin for plugin in hookspecs.added if plugin not in own]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

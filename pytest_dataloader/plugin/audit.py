@@ -16,6 +16,7 @@ import pytest
 
 from pytest_dataloader.checks import text
 from pytest_dataloader.compat import loader_hooks
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.cell import cells_of, why_unavailable
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import builders, sources
@@ -24,6 +25,10 @@ from pytest_dataloader.plugin.timeouts import outside_timeout
 from pytest_dataloader.protocol.job import Job
 
 
+@changes.tap(
+    "An audit notices each loader that a test iterates.",
+    test="test_an_audit_finds_the_one_faulty_loader",
+)
 class Audit:
     def __init__(self, config: pytest.Config) -> None:
         self._item: pytest.Item | None = None

@@ -13,8 +13,8 @@ from typing import Any
 import pytest
 
 from pytest_dataloader.model.cell import Cell
-from pytest_dataloader.model.codes import CODES
-from pytest_dataloader.model.errors import UsageError, suggest
+from pytest_dataloader.model.codes import known_code
+from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import ErrorInfo
 from pytest_dataloader.model.result import Finding, LoaderFailure, Result
@@ -40,9 +40,10 @@ def _mismatch(pattern: re.Pattern[str], text: str, what: str) -> str | None:
 
 class Finds:
     def __init__(self, code: str, match: str | re.Pattern[str] | None) -> None:
-        self.name = str(code).strip().lower()
-        if self.name not in CODES:
-            raise UsageError(f"{code!r} is not a finding code; {suggest(self.name, CODES)}")
+        try:
+            self.name = known_code(code)
+        except ValueError as error:
+            raise UsageError(f"{code!r} {error}") from None
         self._pattern = _pattern(match)
 
     def objection(self, found: Finding) -> str | None:

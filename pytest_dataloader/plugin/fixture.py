@@ -13,16 +13,17 @@ from typing import Any
 
 import pytest
 
+from pytest_dataloader.features.scan.result import Scan
+from pytest_dataloader.features.script.source import script_from
+from pytest_dataloader.features.sizing.result import Sizing
 from pytest_dataloader.model.cell import Cell, cells_of
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.origins import from_here
+from pytest_dataloader.model.redaction import remember
 from pytest_dataloader.model.result import Finding, LoaderFailure, Result
-from pytest_dataloader.model.scan import Scan
-from pytest_dataloader.model.sizing import Sizing
 from pytest_dataloader.plugin.expect import Expectation, Finds, Raises
 from pytest_dataloader.plugin.item_runner import ItemRunner
-from pytest_dataloader.protocol.job import Job, Script
-from pytest_dataloader.protocol.scripts import script_from
+from pytest_dataloader.protocol.job import Job
 
 _DEBUGGABLE = ("dataset-error", "collate-error", "sampler-error", "source-error")
 
@@ -87,12 +88,15 @@ class LoaderFixture:
         With `module`, `path` is a module's name. With `nproc_per_node`, torchrun starts it.
         """
         __tracebackhide__ = True
-        return self._check(Job(script_from(path, args, module, nproc_per_node)))
+        remember(map(str, args))
+        job = Job(script_from(path, args, module, nproc_per_node))
+        with job.shared_by_runs(self._item_runner.settings):
+            return self._check(job)
 
     def size(self, source: Any, **loader_args: Any) -> Sizing:
         """Measures the /dev/shm that the loader needs in this cell."""
         __tracebackhide__ = True
-        from pytest_dataloader.sizing.measure import size_cell
+        from pytest_dataloader.features.sizing.run import size_cell
 
         with self._item_runner.caller("sizing") as caller:
             job = self._item_runner.with_surroundings(Job(source, loader_args))
@@ -161,7 +165,7 @@ class LoaderFixture:
         has_main = any(cell.id == "main" for cell in cells_of(self._item_runner.settings))
         for found in result.findings:
             if has_main and found.without_workers and _can_debug(job, found):
-                found.text += f"\n\nDebug it in this process: {self._debug_command()}"
+                found.notes.append(f"Debug it in this process:\n    {self._debug_command()}")
         self._record(result)
         return result
 
@@ -184,7 +188,7 @@ class LoaderFixture:
         can_debug = any(_can_debug(job, found) for found in result.findings)
         # The test process is no rank, so a source that asks for its group would fail otherwise.
         if debugging and can_debug and self.cell.start == "main" and result.world_size == 1:
-            from pytest_dataloader.runner.debug import traceback_here
+            from pytest_dataloader.plugin.debug import traceback_here
 
             traceback = traceback_here(job, self._item_runner.settings)
             raise LoaderFailure(result).with_traceback(traceback)
@@ -193,4 +197,4 @@ class LoaderFixture:
 
 def _can_debug(job: Job, found: Finding) -> bool:
     """Whether loading again in pytest's own process would stop in the frame that raised."""
-    return found.code in _DEBUGGABLE and not (isinstance(job.source, Script) or found._in_hooks)
+    return found.code in _DEBUGGABLE and not (job.script or found._in_hooks)

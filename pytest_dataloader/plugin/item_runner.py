@@ -18,14 +18,13 @@ from pytest_dataloader.plugin import modules, options
 from pytest_dataloader.plugin.stash import RUNS, TERMINAL
 from pytest_dataloader.plugin.timeouts import deadline_of, outside_timeout
 from pytest_dataloader.protocol.job import Job
-from pytest_dataloader.protocol.samples import Fingerprints
 from pytest_dataloader.report import data
 from pytest_dataloader.report.progress import status_line
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import examine
 
 #: The reference samples of the latest calls, by their test and their number in it.
-_KNOWN = pytest.StashKey[dict[tuple[str, int], dict[str, Fingerprints]]]()
+_KNOWN = pytest.StashKey[dict[tuple[str, int], dict[str, int]]]()
 #: A parametrized test runs all its cases in one cell before the next, so several calls are kept.
 _MOST_KNOWN = 32
 
@@ -53,7 +52,7 @@ class ItemRunner:
         examined.result.nodeid = str(self.item.nodeid)
         folder = self._config.stash[options.CONFIGURED].outputs.get("repro")
         if folder and examined.result.findings:
-            from pytest_dataloader.repro.make import reproduce
+            from pytest_dataloader.features.repro.make import reproduce
 
             base = self._config.invocation_params.dir
             with outside_timeout(self.item), self.caller("reproducer", quiet=True) as caller:
@@ -76,7 +75,7 @@ class ItemRunner:
                 terminal.write_line(line)
                 terminal.flush()
 
-    def _known_samples(self, test: str) -> dict[str, Fingerprints]:
+    def _known_samples(self, test: str) -> dict[str, int]:
         """Fingerprints that the cells of one call share."""
         self._calls += 1
         by_call = self._config.stash.setdefault(_KNOWN, {})

@@ -7,6 +7,7 @@ beats an ini key.
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,12 @@ import pytest
 
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.setting_help import FLAGS, HELP, option_name
+
+_QUOTED = r""""([^"]*)"|'([^']*)'"""
+#: Quoted text is matched too, so that a mark inside it begins no comment.
+_QUOTED_OR_COMMENT = rf"(?<![^\s\[,])(?:{_QUOTED})|(?<!\S)[#;]+(?P<comment>.*)"
+_LIST_ITEM = rf"{_QUOTED}|([^,\s][^,\n]*)"
+
 
 if TYPE_CHECKING:
     from pytest_dataloader.model.settings import Settings
@@ -92,8 +99,6 @@ def _ini_value(config: pytest.Config, name: str) -> object:
         value = getattr(raw, "value", raw)
     is_toml = config.inipath is not None and config.inipath.suffix == ".toml"
     if isinstance(value, str) and not is_toml:
-        from pytest_dataloader.model.ini_text import meaning_of
-
         value = meaning_of(value, key, is_path=name in _OUTPUTS)
     return None if value == "" else value
 
@@ -140,8 +145,9 @@ def _outputs(
     asked = [name for name in _OUTPUTS if name in given or name in in_file]
     if not asked:
         return {}
-    from pytest_dataloader.model.output_paths import output_path, refuse_overlap
+    from pytest_dataloader.model.output_paths import Kind, output_path, refuse_overlap
 
+    kinds = {"json": Kind.JSON_REPORT, "html": Kind.HTML_REPORT, "repro": Kind.FOLDER}
     outputs = {}
     files = _pytests_own_outputs(config)
     folders: dict[str, Path] = {}
@@ -150,10 +156,9 @@ def _outputs(
             value, spelled, base = given[name], _as_option(name), config.invocation_params.dir
         else:
             value, spelled, base = in_file[name], _as_ini_key(name), config.rootpath
-        is_folder = name == "repro"
-        if path := output_path(value, spelled, base, folder=is_folder):
+        if path := output_path(value, spelled, base, kinds[name]):
             outputs[name] = path
-            (folders if is_folder else files)[spelled] = path
+            (folders if kinds[name] is Kind.FOLDER else files)[spelled] = path
     refuse_overlap(files, folders)
     return outputs
 
@@ -200,3 +205,37 @@ def overrides(node: Any) -> list[str]:
 
 def uses_dl(item: pytest.Item) -> bool:
     return "_dl_cell" in getattr(item, "fixturenames", ())
+
+
+# Reads an ini key's text as it was meant, so that it says the same as it would in TOML.
+#
+# pytest hands the text over as it stands, with any quotes, brackets and trailing comment.
+
+
+def meaning_of(written: str, key: str, *, is_path: bool = False) -> str | list[str]:
+    """A path may hold any character, so one that can be read in two ways is refused."""
+
+    def unclear(reason: str) -> UsageError:
+        return UsageError(f"{key}: {written!r:.80} {reason}. If it is one name, put it in quotes")
+
+    def without_comment(match: re.Match[str]) -> str:
+        if match["comment"] is None:
+            return match[0]
+        if is_path and match["comment"][:1].strip():
+            raise unclear("may end in a comment, which needs a space after its mark")
+        return ""
+
+    text = re.sub(_QUOTED_OR_COMMENT, without_comment, written).strip()
+    if quoted := re.fullmatch(_QUOTED, text):
+        return _content(quoted)
+    if text.startswith("[") and text.endswith("]"):
+        return [_content(item).strip() for item in re.finditer(_LIST_ITEM, text[1:-1])]
+    if is_path and ", " in text:
+        raise unclear("is a list, but this output takes one path")
+    if is_path and re.search(r"[#;] ", text):
+        raise unclear("may end in a comment, which needs a space before its mark")
+    return text
+
+
+def _content(match: re.Match[str]) -> str:
+    return "".join(match.groups(""))

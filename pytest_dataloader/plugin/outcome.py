@@ -9,6 +9,7 @@ from __future__ import annotations
 import pytest
 
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.redaction import redact
 from pytest_dataloader.model.result import LoaderFailure
 from pytest_dataloader.plugin.stash import put_runs_on
 from pytest_dataloader.report.data import Json, verdict
@@ -38,5 +39,7 @@ def amend(report: pytest.TestReport, call: pytest.CallInfo[None], runs: list[Jso
         # The text says it all. A traceback would show only the test and the plugin.
         short = caught.getrepr(style="value", chain=False)
         if short.reprcrash:
-            short.reprcrash.message = str(caught.value)
+            short.reprcrash.message = redact(str(caught.value))
+        for entry in short.reprtraceback.reprentries:
+            entry.lines = [redact(line) for line in entry.lines]
         report.longrepr = short

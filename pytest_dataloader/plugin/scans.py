@@ -6,14 +6,14 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_dataloader.features.scan import options, run
+from pytest_dataloader.features.scan.result import Scan
 from pytest_dataloader.model.cell import Cell
-from pytest_dataloader.model.output_paths import output_path
+from pytest_dataloader.model.output_paths import Kind, output_path
 from pytest_dataloader.model.result import LoaderFailure, Result
-from pytest_dataloader.model.scan import Scan
 from pytest_dataloader.plugin.item_runner import ItemRunner
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.runner import results
-from pytest_dataloader.scanning import options, run
 
 
 def scan_in_test(
@@ -25,7 +25,7 @@ def scan_in_test(
 ) -> tuple[Scan | None, Result]:
     """There is no scan if the source cannot be built."""
     __tracebackhide__ = True
-    asked = options.Options(output_path(journal, "journal", Path.cwd()), limit)
+    asked = options.Options(output_path(journal, "journal", Path.cwd(), Kind.JOURNAL), limit)
     nodeid = str(runner.item.nodeid)
     with runner.caller("scan") as caller:
 

@@ -104,9 +104,11 @@ class Summary:
                 session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def _write_report(self, kind: str, path: Path) -> None:
+        from pytest_dataloader.model.output_paths import Kind, require_replaceable
         from pytest_dataloader.report import data, html
         from pytest_dataloader.system.files import write_whole
 
+        require_replaceable(path, Kind.JSON_REPORT if kind == "json" else Kind.HTML_REPORT)
         render = {"json": data.dumps, "html": html.page}[kind]
         write_whole(path, render(data.document(self._runs)))
         self._written.append(f"{kind.upper()} report: {path}")

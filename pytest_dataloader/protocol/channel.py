@@ -11,24 +11,29 @@ from __future__ import annotations
 import ctypes
 import os
 import pickle
+import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pytest_dataloader.compat.stack_dumps import parse_dump
 from pytest_dataloader.model.places import Frame, Place
 from pytest_dataloader.protocol.faults import Provenance
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.system.descriptors import open_now
 from pytest_dataloader.system.files import punch_hole
 from pytest_dataloader.system.shared_files import Log, mapped
+from pytest_dataloader.system.traffic import file_time
 
 SLOTS = 1024
 TRAINER = 0
+#: A scan's readers have a channel of their own, in this folder of the run's.
+READERS = "readers"
 _LENGTH = struct.Struct("<I")
 _REQUEST_BYTES = 3900
 _PROVENANCE_BYTES = 4096
 _FORGOTTEN_AT_ONCE = 2**16
+_CREATED_FILES = 16
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 
 
 class Slot(ctypes.Structure):
@@ -59,13 +64,18 @@ class Slot(ctypes.Structure):
                 "sent",
                 "request_size",
                 "provenance_size",
+                "began_at",  # the `file_time` at which the sample or the phase began
+                "created",  # files that it has noted as created
+                "created_earlier",  # those of them that came before the sample or the phase
             )
         ),
+        ("created_keys", ctypes.c_int64 * _CREATED_FILES),
         ("request_bytes", ctypes.c_char * _REQUEST_BYTES),
         ("provenance_bytes", ctypes.c_char * _PROVENANCE_BYTES),
     ]
 
     def enter(self, phase: Phase) -> None:
+        self.began_at, self.created_earlier = file_time(), self.created
         self.phase = phase
         self.ticks += 1
 
@@ -82,6 +92,7 @@ class Slot(ctypes.Structure):
             self.request_size = len(data)
 
     def note_index(self, position: int, index: Any) -> None:
+        self.began_at, self.created_earlier = file_time(), self.created
         self.position = position
         self.has_index = type(index) is int and abs(index) < 2**63
         if self.has_index:
@@ -89,6 +100,17 @@ class Slot(ctypes.Structure):
         if position > 0:
             self.warmed = True
         self.ticks += 1
+
+    def note_created(self, key: int) -> None:
+        self.created_keys[self.created % _CREATED_FILES] = key
+        self.created += 1
+
+    def was_created_in_this_work(self, key: int) -> bool | None:
+        """None for a file that is not among the last ones noted."""
+        for number in reversed(range(self.created)[-_CREATED_FILES:]):
+            if self.created_keys[number % _CREATED_FILES] == key:
+                return bool(number >= self.created_earlier)
+        return None
 
     def note_provenance(self, record: str | None, files: Sequence[str]) -> None:
         data = "\0".join([record or "", *files]).encode(errors="surrogatepass")
@@ -190,6 +212,9 @@ class Channel:
         self._board.used = max(self._board.used, number + 1)
         return slot
 
+    def claimed(self) -> list[Slot]:
+        return [self.slot(number) for number in range(self._board.used)]
+
     def active(self) -> dict[int, Slot]:
         """The slots of the processes that have started and not finished."""
         slots = {number: self.slot(number) for number in range(self._board.used)}
@@ -202,8 +227,7 @@ class Channel:
         return [slot.pid for channel in self.group for slot in channel.active().values()]
 
     def all_pids(self) -> list[int]:
-        slots = (each.slot(n) for each in self.group for n in range(each._board.used))
-        return [slot.pid for slot in slots if slot.pid]
+        return [slot.pid for each in self.group for slot in each.claimed() if slot.pid]
 
     def dumped_stack(self, number: int) -> tuple[Frame, ...]:
         """What a process wrote when it crashed, or when it was asked."""
@@ -238,3 +262,15 @@ class Channel:
                 return
             self._read_to = start + size
             yield pickle.loads(self._log.read(size, start))
+
+
+def parse_dump(text: str) -> tuple[Frame, ...]:
+    """From faulthandler's output: the stack of the thread that crashed, or else the main one."""
+    stacks = re.split(
+        r"^(?=(?:Current thread|Thread|Stack) .*most recent call first)", text, flags=re.M
+    )
+    current = [stack for stack in stacks if stack.startswith("Current thread")]
+    has_crashed = "Fatal Python error" in text or "Windows fatal exception" in text
+    stack = current[-1] if current and has_crashed else stacks[-1]
+    found = _DUMPED_FRAME.findall(stack)
+    return tuple(Frame(file, int(line), function) for file, line, function in reversed(found))

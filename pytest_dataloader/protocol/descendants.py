@@ -1,10 +1,10 @@
 """How the processes that a script starts find its run, and how the run finds them.
 
-    script, torchrun --environment--> new interpreter: hook --imports torch--> follower
-                                                                                  | meets a loader
-    monitor <------------------- seats/PID, and a channel of its own <------------'
+    script, torchrun --environment--> new interpreter: sitecustomize --imports torch--> ScriptHooks
+                                                                                           | loader
+    monitor <------------------- registered/PID, and a channel of its own <----------------'
 
-A process takes a seat when it first needs a channel. The seat's number is its pid, and 0 for the
+A process registers when it first needs a channel. Its member number is its pid, and 0 for the
 script's first process. Its parent writes its exit code there, if that is not 0.
 """
 
@@ -12,14 +12,17 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import glob
 import marshal
 import os
 import pickle
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.origins import PLUGIN
 from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
 
@@ -27,10 +30,18 @@ from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
 RUN = "PYTEST_DATALOADER_RUN"
 #: Says which of its parent's `multiprocessing` children a process is, alike in every run.
 LINEAGE = "PYTEST_DATALOADER_LINEAGE"
-#: The seat of the process that the reaper starts.
+#: The member number of the process that the reaper starts.
 FIRST = 0
 #: For a trainer and as many workers as most have.
 _RESERVED_SLOTS = 64
+_HEADER_BYTES = ctypes.sizeof(ctypes.c_int64)
+#: This file is renamed when the watching of a command stops.
+_WATCHING, _STOPPED = "watching", "stopped "
+_LONGEST_REASON = 150
+_TROUBLES = {
+    errno.ENOSPC: "the temporary folder is full",
+    errno.ENOENT: "its files were removed from the temporary folder",
+}
 _HOOK = os.path.join(PLUGIN, "child", "hook")
 
 
@@ -38,7 +49,7 @@ _HOOK = os.path.join(PLUGIN, "child", "hook")
 class Member:
     """A process of a script says what it is. It says so again when that changes."""
 
-    #: When it took its seat, by `time.monotonic()`.
+    #: When it registered, by `time.monotonic()`.
     since: float
     #: In its process group, or as its launcher's variables say.
     rank: int = 0
@@ -53,7 +64,7 @@ class Member:
 
 def invite(folder: str, news: object, paths: Sequence[str], seed: int | None) -> dict[str, str]:
     """Writes what a new process must know, and returns the variables that lead it there."""
-    os.makedirs(os.path.join(folder, "seats"), exist_ok=True)
+    os.makedirs(os.path.join(folder, "registered"), exist_ok=True)
     with open(os.path.join(folder, "news"), "wb") as file:
         pickle.dump(news, file)
     with open(os.path.join(folder, "hook"), "wb") as file:
@@ -74,49 +85,80 @@ def why_unfollowed(folder: str) -> str | None:
     return None
 
 
-def _seat_file(folder: str, seat: int) -> str:
-    return os.path.join(folder, "seats", str(seat))
+def begin_watching(folder: str) -> None:
+    with open(os.path.join(folder, _WATCHING), "w"):
+        pass
 
 
-def take_seat(folder: str) -> int:
-    with open(_seat_file(folder, os.getpid()), "w"):
+def marker_paths(folder: str, why: str) -> tuple[str, str]:
+    """The file that stands while a command is watched, and its name once that has stopped."""
+    name = re.sub(r"[^ -~]|/", "?", why)[:_LONGEST_REASON]
+    return os.path.join(folder, _WATCHING), os.path.join(folder, _STOPPED + name)
+
+
+def stop_watching(folder: str, error: Exception) -> None:
+    """Tells every process of a watched command. A rename needs no room and no descriptor."""
+    with contextlib.suppress(Exception):
+        os.rename(*marker_paths(folder, reason_for(error)))
+
+
+def reason_for(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno:
+        return _TROUBLES.get(error.errno, os.strerror(error.errno))
+    return str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+
+
+def why_stopped(folder: str) -> str | None:
+    """None while the command is watched."""
+    if os.path.exists(os.path.join(folder, _WATCHING)):
+        return None
+    names = glob.glob(f"{_STOPPED}*", root_dir=folder)
+    return names[0].removeprefix(_STOPPED) if names else _TROUBLES[errno.ENOENT]
+
+
+def _registration_file(folder: str, member: int) -> str:
+    return os.path.join(folder, "registered", str(member))
+
+
+def register(folder: str) -> int:
+    with open(_registration_file(folder, os.getpid()), "w"):
         return os.getpid()
 
 
-def seats_in(folder: str) -> list[int]:
+def registered_in(folder: str) -> list[int]:
     try:
-        return [FIRST, *map(int, os.listdir(os.path.join(folder, "seats")))]
+        return [FIRST, *map(int, os.listdir(os.path.join(folder, "registered")))]
     except OSError:
         return [FIRST]
 
 
 def note_exit(folder: str, pid: int, code: int) -> None:
-    """Does nothing for a process that has no seat."""
-    with contextlib.suppress(OSError), open(_seat_file(folder, pid), "r+") as file:
+    """Does nothing for a process that has not registered."""
+    with contextlib.suppress(OSError), open(_registration_file(folder, pid), "r+") as file:
         file.write(str(code))
 
 
-def exit_of(folder: str, seat: int) -> int | None:
-    with contextlib.suppress(OSError, ValueError), open(_seat_file(folder, seat)) as file:
+def exit_of(folder: str, member: int) -> int | None:
+    with contextlib.suppress(OSError, ValueError), open(_registration_file(folder, member)) as file:
         return int(file.read())
     return None
 
 
 class ScriptChannel(Channel):
-    """One seat's channel. Its `others` are those that are taken at the time of asking."""
+    """One member's channel. Its `others` are those that have registered at the time of asking."""
 
-    def __init__(self, folder: str, seat: int = FIRST) -> None:
-        super().__init__(folder, seat)
-        self._known = {seat}
+    def __init__(self, folder: str, member: int = FIRST) -> None:
+        super().__init__(folder, member)
+        self._known = {member}
 
     @property
     def others(self) -> list[Channel]:
-        for seat in seats_in(self.folder):
-            if seat not in self._known:
+        for member in registered_in(self.folder):
+            if member not in self._known:
                 # A process at its limit of open files sees no more of them.
                 with contextlib.suppress(OSError):
-                    self._others.append(Channel(self.folder, seat))
-                    self._known.add(seat)
+                    self._others.append(Channel(self.folder, member))
+                    self._known.add(member)
         return self._others
 
     @property
@@ -133,26 +175,47 @@ class ScriptChannel(Channel):
 
 
 class WatchedChannel(ScriptChannel):
-    """Of a run that is the user's own, and must go on when the disk is full."""
+    """Of a run that is the user's own. It raises OSError where going on could harm the job."""
 
-    def __init__(self, folder: str, seat: int) -> None:
-        super().__init__(folder, seat)
+    def __init__(self, folder: str, member: int) -> None:
+        super().__init__(folder, member)
+        self._log_file = os.fstat(self._log.descriptor)
+        self._marker = self.path(_WATCHING)
+        try:
+            self._reserve(_RESERVED_SLOTS)
+        except OSError:
+            self.close()
+            raise
+
+    def _reserve(self, slots: int) -> None:
+        """Even reading a mapped page for which there is no room would kill the process."""
         if hasattr(os, "posix_fallocate"):
-            # Writing to a mapped page for which there is no room would kill the process.
             with open(self.own_path("board"), "r+b") as board:
-                os.posix_fallocate(board.fileno(), 0, _RESERVED_SLOTS * ctypes.sizeof(Slot))
+                os.posix_fallocate(board.fileno(), 0, _HEADER_BYTES + slots * ctypes.sizeof(Slot))
 
     @property
     def others(self) -> list[Channel]:
         """Nothing is paced or added up across ranks."""
         return []
 
+    def claim(self, number: int) -> Slot:
+        if number >= _RESERVED_SLOTS:
+            self._reserve(number + 1)
+        return super().claim(number)
+
     def emit(self, event: object) -> None:
-        with contextlib.suppress(OSError):
-            super().emit(event)
+        # With no reader, the log would grow for as long as the job runs.
+        os.stat(self._marker)
+        # A job that closes all descriptors gets this number for the next file of its own.
+        if not os.path.samestat(os.fstat(self._log.descriptor), self._log_file):
+            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+        super().emit(event)
 
 
-def remove_seat(folder: str, seat: int) -> None:
-    for path in [_seat_file(folder, seat), *glob.glob(f"{glob.escape(folder)}/{seat}-*")]:
+def unregister(folder: str, member: int) -> None:
+    for path in [
+        _registration_file(folder, member),
+        *glob.glob(f"{glob.escape(folder)}/{member}-*"),
+    ]:
         with contextlib.suppress(OSError):
             os.unlink(path)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import abc
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
-from pytest_dataloader.protocol.case import Case
+from pytest_dataloader.model.settings import Settings
 
 #: The fields of a `Job` that hold a function of the user's.
 CALLBACKS = ("before_epoch", "step", "sample_id", "each_sample")
@@ -24,8 +26,8 @@ class ScriptLimits:
 
 
 @dataclass(frozen=True)
-class Script:
-    """A source that is a whole training script."""
+class Script(abc.ABC):
+    """A source that is a whole training script. `features/script/source.py` says how it runs."""
 
     #: Of its file, or the name of its module.
     path: str
@@ -37,6 +39,30 @@ class Script:
     nproc_per_node: int | None = None
     #: Names `only_loader` where several processes have loaders, and number them differently.
     only_key: str | None = None
+
+    @abc.abstractmethod
+    def launched_as(self, settings: Settings) -> Script:
+        """Refuses a script that cannot run with these settings, and settles what starts it."""
+
+    @abc.abstractmethod
+    def shared_by_runs(self, settings: Settings) -> contextlib.AbstractContextManager[object]: ...
+
+    @abc.abstractmethod
+    def supervise(self, job: Job, plan: Any, launcher: Any, caller: Any) -> Any:
+        """Makes one run and returns its trace, as the supervisor does for any other source."""
+
+    @abc.abstractmethod
+    def enter(self) -> None:
+        """Is the first thing that the script's first process does."""
+
+    @abc.abstractmethod
+    def start(self, job: Job, setup: Any) -> None:
+        """Runs the script itself, in that process, once it is a trainer."""
+
+
+class Reduction(Protocol):
+    def apply_to(self, outer: Any, inner: Any) -> tuple[Any, Any]:
+        """Returns a loader and the `DataLoader` inside it, with parts taken away."""
 
 
 @dataclass(frozen=True)
@@ -75,4 +101,12 @@ class Job:
     #: Of the loaders of a source or a script, run only the one with this number.
     only_loader: int | None = None
     #: What is taken away from that loader, in the search for a small reproducer.
-    reduced_to: Case | None = None
+    reduced_to: Reduction | None = None
+
+    @property
+    def script(self) -> Script | None:
+        return self.source if isinstance(self.source, Script) else None
+
+    def shared_by_runs(self, settings: Settings) -> contextlib.AbstractContextManager[object]:
+        """The runs within this block may share what they have made, such as a download."""
+        return self.script.shared_by_runs(settings) if self.script else contextlib.nullcontext()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.protocol.programs import Experiment, Program, Record, Replay, Train, Watch
+from pytest_dataloader.protocol.programs import Experiment, Program, Record, Replay, Train
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,10 @@ class Plan:
     program: Program = field(default_factory=Train)
     #: The one rank that an extra run is about. The others run only to answer its collectives.
     focus: int | None = None
-    #: A reference for several ranks is one trainer that still has a process group.
-    is_group_of_one: bool = False
+    #: The codes that a look leaves alone, since the cell's own run has been searched for them.
+    unsought: tuple[str, ...] = ()
+    #: A reference with no workers reads its samples on this many threads, as the real run did.
+    threads: int | None = None
 
     def with_ranks(self, size: int) -> Plan:
         """For a script that turns out to have this many. They cannot reach the warm template."""
@@ -31,7 +33,7 @@ class Plan:
 
     @property
     def in_group(self) -> bool:
-        return self.settings.world_size > 1 or self.is_group_of_one
+        return self.settings.world_size > 1 or self.settings.group_of_one
 
     @property
     def record(self) -> Record | None:
@@ -70,7 +72,7 @@ class Plan:
     @property
     def only_watches(self) -> bool:
         """The run is the user's own, and `shm` is only the size that its /dev/shm has."""
-        return isinstance(self.program, Watch)
+        return self.program.only_watches
 
     @property
     def warm(self) -> bool:

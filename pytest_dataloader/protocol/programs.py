@@ -1,18 +1,15 @@
 """Programs: what a trainer is asked to do with the user's source.
 
-The controller picks one for each run, and `child.trainer.programs` carries it out. A new kind of
-run is a new class in both places, and not a flag on the others.
+The controller picks one for each run. A new kind of run is a new subclass of `Program`, in the
+feature that needs it, and not a flag on the others.
 """
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-from pytest_dataloader.protocol.case import Case
-from pytest_dataloader.protocol.drafts import Style
-from pytest_dataloader.protocol.timings import Room
+from typing import Any, ClassVar
 
 #: What the sampler yields for one batch: a list of indices, or one index with batch_size=None.
 Request = Any
@@ -33,11 +30,14 @@ class Pass:
 class Record:
     """What each process notes in each pass, for the checks that compare runs."""
 
-    #: How many samples of a map-style dataset, and of a stream, are fingerprinted.
+    #: How many samples of a map-style dataset, and of a stream, are fingerprinted in full. Unless
+    #: that is none, all of them get rows in the ledger.
     indexed: int
     streamed: int
     #: Fingerprint collated batches too.
     batches: bool = False
+    #: The passes of an extra run after this many get only rows.
+    passes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,30 @@ class Experiment:
     disturb: tuple[str, ...] = ()
     #: Gives all workers' global generators one seed.
     pin_globals: bool = False
+    #: Puts every generator in one state before each fetch, so that augmented samples are alike.
+    pin_draws: bool = False
+    #: Gives these attributes their pickled values before the second epoch.
+    assign: Mapping[str, bytes] = field(default_factory=dict)
+    #: Reads no sample, and tells of the sampler's last request and of the one with this number.
+    find_last: int | None = None
     #: Loads in the trainer, but as the last of this many workers.
     pretend_workers: int = 0
+    #: As this one of them, in place of the last; and without its `worker_init_fn`.
+    pretend_id: int | None = None
+    skips_init: bool = False
+    #: Loads from a pickled copy of the loader's objects, with these attributes swapped back.
+    copy_but_for: tuple[str, ...] | None = None
+    #: Reads no sample, and tells what workers would inherit.
+    surveys: bool = False
+    #: Gives each worker these globals and class attributes, which are pickled.
+    variables: Mapping[str, bytes] = field(default_factory=dict)
+    #: Makes each pass this many times, and raises its first error only after that.
+    repeats: int = 0
+    #: Collects the garbage before workers are started.
+    collects_first: bool = False
+    #: Settings that are tried as a fix, and that a cell does not have.
+    batch_size: int | None = None
+    sharing_strategy: str | None = None
     #: Undoes what `before_epoch` changed after the first epoch, as persistent workers do.
     revert: bool = False
     #: Reads no sample. Each pass asks for `len(loader)`, or counts the sampler's requests, or both.
@@ -76,8 +98,30 @@ class Experiment:
 
 
 @dataclass(frozen=True)
-class Train:
+class Program:
+    #: The class that carries it out, as `module:name`. It is imported only in the run's processes.
+    runner: ClassVar[str] = "pytest_dataloader.child.trainer.loop:Loop"
+    #: The loaders run as the source built them, so workers that it started may stay.
+    runs_as_built: ClassVar[bool] = False
+    #: Whether the first steps wait until the prefetch is full, with no limit to check.
+    fills_prefetch: ClassVar[bool] = True
+    #: The run is the user's own. Nothing is cut, paced, seeded or limited.
+    only_watches: ClassVar[bool] = False
+
+    def load_runner(self) -> Any:
+        return pkgutil.resolve_name(self.runner)
+
+    @property
+    def own_files(self) -> tuple[str, ...]:
+        """Those that the run's processes write for us, outside the run's folder."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Train(Program):
     """The training loop, or the whole script. This is the run that gives a cell its verdict."""
+
+    runs_as_built = True
 
     record: Record | None = None
     #: Takes the place of `record` once a script turns out to have ranks.
@@ -85,116 +129,21 @@ class Train:
 
 
 @dataclass(frozen=True)
-class Untapped:
-    """A program whose workers have nothing of ours in them. It needs a fresh trainer."""
+class Untapped(Program):
+    """A program whose workers have nothing of ours in them. Its runner is the whole trainer."""
 
 
 @dataclass(frozen=True)
 class Referee(Untapped):
     """The training loop again, as plain torch."""
 
-
-@dataclass(frozen=True)
-class Tune(Untapped):
-    """Times the first loader under several settings, and answers with `Timings`."""
-
-    room: Room
-    #: The time for which each setting is read, and that of the training step.
-    seconds: float
-    step_seconds: float
+    runner = "pytest_dataloader.child.trainer.referee:PlainTrainer"
 
 
 @dataclass(frozen=True)
-class MeasureSpeed:
-    """The same loop, never waiting for the prefetch to fill, so that its own speed shows."""
-
-
-@dataclass(frozen=True)
-class Watch:
-    """A command as it is, for as long as it runs. Nothing is cut, paced, seeded or limited."""
-
-
-@dataclass(frozen=True)
-class Replay:
+class Replay(Program):
     """An extra run of one loader. With no `passes` it runs the settings' epochs."""
 
     passes: tuple[Pass, ...] = ()
     record: Record | None = None
     experiment: Experiment = field(default_factory=Experiment)
-
-
-class Stop(NamedTuple):
-    """A stopping point: after this many batches of this epoch."""
-
-    epoch: int
-    batches: int
-
-
-@dataclass(frozen=True)
-class SaveStates(Replay):
-    """An unbroken run that tells of each batch, and pickles the loader's state at each stop."""
-
-    stops: tuple[Stop, ...] = ()
-
-
-@dataclass(frozen=True)
-class Resume(Replay):
-    """Loads a state, and then runs its passes and tells of each batch."""
-
-    #: One pickle for each rank.
-    states: tuple[bytes, ...] = ()
-    #: The batches of the first pass that came before the stop. They count toward `batches`.
-    done: int = 0
-    #: Seeds the global generators once the loader is built.
-    seed: int | None = None
-
-
-@dataclass(frozen=True)
-class ListFiles:
-    """Runs the loop, and tells of each file that is opened."""
-
-
-@dataclass(frozen=True)
-class Survey:
-    """Reads no sample, and answers with the `Parts` that a reproducer could leave out."""
-
-
-@dataclass(frozen=True)
-class Extract:
-    """Reads no sample, and answers with a `Draft`, or why there is none, for each style."""
-
-    case: Case
-    styles: tuple[Style, ...]
-    #: False for a source that raises, of which only the call can be written.
-    builds: bool = True
-
-
-@dataclass(frozen=True)
-class ReadAll:
-    """A scan: reads each sample that the journal lacks, and appends to the journal."""
-
-    journal: str
-    #: The controller holds it open, so the trainer removes its name.
-    is_temporary: bool
-    #: What the journal's header calls the source.
-    source: str
-    workers: int
-    shard: tuple[int, int] = (0, 1)
-    #: Of each dataset, only the samples before this position are read.
-    limit: int | None = None
-
-
-Program = (
-    ReadAll
-    | Train
-    | Referee
-    | Tune
-    | MeasureSpeed
-    | Watch
-    | Replay
-    | ListFiles
-    | Survey
-    | Extract
-    | SaveStates
-    | Resume
-)

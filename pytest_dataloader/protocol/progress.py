@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from pytest_dataloader.model.places import Frame
+from pytest_dataloader.model.places import Frame, Place
 
 
 class Phase(enum.IntEnum):
@@ -75,8 +75,12 @@ class LoaderInfo:
     prefetch: int | None = None
     persistent: bool = False
     pin_memory: bool = False
+    #: torch pins its batches in a thread, which it does only with workers and a GPU.
+    has_pin_thread: bool = False
     has_init: bool = False
     built_at: Frame | None = None
+    #: The user's lines that led there, from the outermost.
+    built_from: tuple[Frame, ...] = ()
     generators: dict[str, bytes] = field(default_factory=dict)
     #: Estimated bytes of an object built in the test process.
     inherited_bytes: int = 0
@@ -90,11 +94,15 @@ class LoaderInfo:
     stage: int = 0
     #: Under `resume`: the class of what the loop iterates, if that cannot save and load a state.
     stateless: str | None = None
+    #: The class of what the loop iterates has `state_dict` and `load_state_dict`.
+    has_state: bool = False
     #: False if torch hands over the workers' batches as they come.
     in_order: bool = True
     feed: Feed | None = None
     #: The user's code behind the dataset has an `except` block that could hide an error.
     may_hide_errors: bool = False
+    #: The classes of what its dataset and sampler hold, each with the path of the nearest instance.
+    classes: dict[str, str] = field(default_factory=dict)
     sampling: Sampling = Sampling()
     #: In a script: the same for this loader in every rank and every run.
     key: str | None = None
@@ -107,6 +115,21 @@ class LoaderInfo:
     def in_flight(self) -> int:
         """Batches alive at once under a slow step: those prefetched, and those the loop holds."""
         return self.prefetched + self.held
+
+    @property
+    def held_in_shm(self) -> int:
+        """A pin thread gives the loop copies, which are not in shared memory."""
+        return 0 if self.has_pin_thread else self.held
+
+    @property
+    def in_shm(self) -> int:
+        """The most batches in shared memory. A pin thread may fall behind by the whole prefetch."""
+        return self.prefetched + self.held_in_shm
+
+    @property
+    def carried_in_shm(self) -> int:
+        """The batches there that the loop still holds when the next epoch begins."""
+        return max(0, self.held_in_shm - 1)
 
 
 @dataclass(frozen=True)
@@ -154,8 +177,166 @@ class Counted:
 
 
 @dataclass(frozen=True)
-class Note:
-    """A fact with one value."""
+class Turned:
+    """The loop asks this loader for a batch, after it has asked another."""
 
-    kind: str  # a name that `Trace.add` knows
-    value: Any = None
+    loader: int
+
+
+@dataclass(frozen=True)
+class Received:
+    """A batch of this loader has reached the loop."""
+
+    loader: int
+
+
+@dataclass(frozen=True)
+class DatasetLength:
+    """The samples in a map-style dataset, where that may be asked."""
+
+    loader: int
+    length: int
+
+
+@dataclass(frozen=True)
+class NotOfTheSource:
+    """The source only used this loader on its way to those that it gave."""
+
+    loader: int
+
+
+@dataclass(frozen=True)
+class Restarted:
+    """What a script did on its way to the loader in focus is no part of the run."""
+
+
+@dataclass(frozen=True)
+class StoppedPacing:
+    """The workers did not fill their prefetch, so the loop went on without waiting for it."""
+
+
+@dataclass(frozen=True)
+class AskedForRanks:
+    """The source has asked `torch.distributed` something, so it may divide its data."""
+
+
+@dataclass(frozen=True)
+class LastRequests:
+    """What the sampler would ask for at the epoch's end. A sampler with no end sends none."""
+
+    last: Any
+    #: One from the part that the run left out, to tell a bad end from a jump that does not work.
+    earlier: Any
+
+
+@dataclass(frozen=True)
+class Doing:
+    """A few words for the status line, where a count of batches would say little."""
+
+    words: str
+
+
+@dataclass(frozen=True)
+class StepValue:
+    """What the test's `step` returned for one batch."""
+
+    pickled: bytes
+
+
+@dataclass(frozen=True)
+class KeptBatch:
+    """One of the first batches, which the test has asked to keep."""
+
+    pickled: bytes
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a feature's program has found."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """Something that weakens the verdict."""
+
+    sentence: str
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The cell cannot run as it was asked to."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class NotBegun:
+    """A fresh trainer could not take the job over."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The trainer has come to the end of its program."""
+
+
+# Events about what lives too long: a worker that does not leave, and what an epoch leaves.
+
+
+class ThreadState(NamedTuple):
+    name: str
+    is_daemon: bool
+    frames: tuple[Frame, ...]
+    #: For a `Timer`: the function that it waits to call, which is on no stack yet.
+    timed: str | None = None
+
+
+@dataclass(frozen=True)
+class Lingering:
+    """A worker whose loop has been over for a while, and that has not left."""
+
+    place: Place
+    #: Where its main thread is.
+    frames: tuple[Frame, ...]
+    threads: tuple[ThreadState, ...]
+
+
+@dataclass(frozen=True)
+class WaitedForExit:
+    """torch waited long for one worker to leave."""
+
+    place: Place
+    seconds: float
+    #: It gave up.
+    in_vain: bool
+
+
+class Living(NamedTuple):
+    """A process or a thread."""
+
+    is_thread: bool
+    #: The system's number for it.
+    number: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Alive:
+    """The run's processes and the trainer's threads, at the end of a pass."""
+
+    place: Place
+    living: tuple[Living, ...]
+
+
+@dataclass(frozen=True)
+class Started:
+    """In an experiment: who started a process or a thread."""
+
+    number: int
+    worker: int
+    frames: tuple[Frame, ...]
+    #: What multiprocessing calls it. To the system all of those are Python.
+    name: str | None = None

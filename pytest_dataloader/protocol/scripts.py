@@ -1,38 +1,110 @@
-"""Reads a script's name and options, for the command and the fixture alike."""
+"""What the processes of a checked script tell of how far it came."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import shutil
-from collections.abc import Iterable
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.model.settings import DECLARED
-from pytest_dataloader.protocol.job import Script
+import psutil
 
+from pytest_dataloader.model.origins import origin_of
+from pytest_dataloader.model.places import Frame
+from pytest_dataloader.protocol.channel import Channel
 
-def script_from(
-    name: str | os.PathLike[str], args: Iterable[object], is_module: bool, nproc_per_node: object
-) -> Script:
-    name, ranks = os.fspath(name), None
-    if nproc_per_node is not None:
-        try:
-            ranks = DECLARED["world_size"](nproc_per_node)
-        except ValueError as error:
-            raise UsageError(f"nproc_per_node: {nproc_per_node!r:.80} {error}") from None
-    path = name if is_module else os.path.abspath(_python_command(name) or name)
-    return Script(path, tuple(map(str, args)), is_module=is_module, nproc_per_node=ranks)
+#: The deed of a script that has had its share of batches.
+ANOTHER_EPOCH = "begin another epoch"
+_LOADING = "loading"
+#: Files' times are this coarse.
+_CLOCK_TICK = 0.01
 
 
-def _python_command(name: str) -> str | None:
-    """A launcher such as `torchrun` or `accelerate` is itself a script, and lies on the PATH."""
-    if os.path.isfile(name) or os.sep in name or not (path := shutil.which(name)):
-        return None
-    with open(path, "rb") as file:
-        # pip puts the interpreter on the second line if its path is long.
-        head = file.read(1024).splitlines()[:2]
-    if not (head and head[0].startswith(b"#!") and b"python" in b"".join(head)):
-        raise UsageError(
-            f"{name} is not a Python script. Name the script itself, as in: script train.py"
-        )
-    return path
+@dataclass(frozen=True)
+class Stop:
+    """We ended the script before its own end."""
+
+    #: The innermost line of the user's own.
+    place: Frame | None
+    #: What it was about to do, as in "it would ...".
+    deed: str
+
+    @classmethod
+    def at(cls, stack: Sequence[Frame], deed: str) -> Stop:
+        own = [frame for frame in stack if origin_of(frame.file) == "user"]
+        return cls(own[-1] if own else None, deed)
+
+
+@dataclass(frozen=True)
+class ScriptCut:
+    """A script's epoch was ended early, or the script was stopped before its end."""
+
+
+@dataclass(frozen=True)
+class LengthShortened:
+    """A script was told a shorter `len(loader)` than the true one."""
+
+
+@dataclass(frozen=True)
+class WriteDenied:
+    """The script was stopped at a write which the scratch layer could not take."""
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """The files that a script wrote or removed in its scratch layer."""
+
+    paths: list[str]
+
+
+@dataclass(frozen=True)
+class Stays:
+    """The trainer has ended, and waits for the reaper so that no other process notices."""
+
+
+@dataclass(frozen=True)
+class FailedAt:
+    """When an error ended the trainer, by `time.monotonic()`."""
+
+    time: float
+
+
+@dataclass(frozen=True)
+class Unreached:
+    """The loaders that a script had not come to when it ended."""
+
+    #: Where each was built whose data it had not begun to read. None is for a library's.
+    unread: tuple[Frame | None, ...] = ()
+    unbuilt: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True)
+class LoadingBegan:
+    """The moment when the first process of a script began to iterate a loader."""
+
+    #: By the clock of the files, in nanoseconds.
+    time: int
+    open_files: frozenset[str]
+
+
+def note_loading_began(channel: Channel) -> None:
+    """Runs in a trainer. Files that are finished by now owe nothing to a shortened epoch."""
+    if os.path.exists(channel.path(_LOADING)):
+        return
+    paths = []
+    for pid in {os.getpid(), *channel.pids()}:
+        with contextlib.suppress(psutil.Error):
+            trainer = psutil.Process(pid)
+            for process in (trainer, *trainer.children(recursive=True)):
+                paths += [file.path for file in process.open_files()]
+    time.sleep(_CLOCK_TICK)
+    with contextlib.suppress(FileExistsError), open(channel.path(_LOADING), "xb") as file:
+        file.write(os.fsencode("\0".join(paths)))
+
+
+def loading_began(channel: Channel) -> LoadingBegan | None:
+    with contextlib.suppress(FileNotFoundError), open(channel.path(_LOADING), "rb") as file:
+        paths = os.fsdecode(file.read()).split("\0")
+        return LoadingBegan(os.fstat(file.fileno()).st_mtime_ns, frozenset(paths))
+    return None

@@ -22,7 +22,6 @@ class ProcessSetup:
     plan: Plan
     has_gpu: bool
     module_files: Mapping[str, str]
-    has_before_epoch: bool
     in_script: bool
     #: The trainer is a fork of the test process.
     is_forked: bool = False
@@ -30,7 +29,7 @@ class ProcessSetup:
     lost_openmp: bool = False
     rank: int = 0
     #: In a script: which of its processes this is, or is a worker of.
-    seat: int = FIRST
+    member: int = FIRST
     #: Its place on the channel's board.
     slot: int = TRAINER
     place: Place = field(default_factory=Place)
@@ -41,9 +40,9 @@ class ProcessSetup:
 
     def open_channel(self) -> Channel:
         if self.plan.only_watches:
-            return WatchedChannel(self.folder, self.seat)
+            return WatchedChannel(self.folder, self.member)
         if self.in_script:
-            return ScriptChannel(self.folder, self.seat)
+            return ScriptChannel(self.folder, self.member)
         return Channel(self.folder, self.rank, range(self.plan.settings.world_size))
 
 

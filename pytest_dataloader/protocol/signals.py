@@ -8,6 +8,8 @@ import signal
 import sys
 from collections.abc import Callable
 
+from pytest_dataloader.model import changes
+
 #: Asks a stuck process for the errors that it keeps catching. macOS has no signal to spare.
 TRACE_ERRORS: int | None
 
@@ -34,6 +36,11 @@ else:
     def ask(pid: int, request: int) -> None:
         os.kill(pid, request)
 
+    @changes.tap(
+        "Windows has no such signals, so there a hidden thread waits for each request.",
+        test="test_a_hang_has_its_stack",
+        blind_spot="A hang in native code that holds the GIL has its index, and no stack.",
+    )
     def answer(request: int, handler: Callable[[], object]) -> None:
         signal.signal(request, lambda *_: handler())
 

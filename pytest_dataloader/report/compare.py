@@ -11,16 +11,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_dataloader.model.tables import aligned
 from pytest_dataloader.model.units import MIB, show_size
 from pytest_dataloader.report.data import Json, has_failed, test_of, verdict
+from pytest_dataloader.report.tables import aligned
 
 #: A peak has changed when it moves by both this share and these bytes.
 _SHARE, _BYTES = 0.10, MIB
 
 
 @dataclass(frozen=True)
-class Row:
+class ComparedTest:
     test: str
     entries: list[str]
     changes: list[str]
@@ -32,7 +32,7 @@ class Row:
 @dataclass(frozen=True)
 class Comparison:
     columns: list[str]
-    rows: list[Row]
+    rows: list[ComparedTest]
     #: Why a report could not be judged at all. That is no pass.
     gaps: list[str]
 
@@ -94,7 +94,7 @@ def _entry(run: Json | None) -> str:
     return f"{verdict(run)}, {show_size(run['shm']['peak'])}"
 
 
-def _row(test: str, runs: Sequence[Json | None], columns: Sequence[str]) -> Row:
+def _row(test: str, runs: Sequence[Json | None], columns: Sequence[str]) -> ComparedTest:
     known = [run for run in runs if run]
     steps = [_change(before, after) for before, after in itertools.pairwise(known)]
     changes = list(dict.fromkeys(change for change, _ in steps if change))
@@ -103,7 +103,7 @@ def _row(test: str, runs: Sequence[Json | None], columns: Sequence[str]) -> Row:
     regression = any(is_worse for _, is_worse in steps)
     neighbours = zip(itertools.pairwise(runs), columns[1:], strict=True)
     gone_from = [column for (before, after), column in neighbours if before and not after]
-    return Row(test, [_entry(run) for run in runs], changes, regression, gone_from)
+    return ComparedTest(test, [_entry(run) for run in runs], changes, regression, gone_from)
 
 
 def _by_name(runs: Sequence[Json]) -> dict[str, Json]:

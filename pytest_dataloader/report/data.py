@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.redaction import redact_data
 from pytest_dataloader.model.result import Finding, Result
 from pytest_dataloader.report.versions import installed
 
@@ -51,13 +52,18 @@ def _finding(found: Finding) -> Json:
         "surfaced_as": found.surfaced_as,
         "without_workers": found.without_workers,
         "culprits": found.culprits,
+        "tried": [asdict(each) for each in found.tried],
+        "cause": found.cause,
         "reproducer": found.reproducer and asdict(found.reproducer),
     }
 
 
 def run_of(result: Result, test: str, ranks: int = 1) -> Json:
-    """Only builtin types, so that xdist can carry it. `test` is the node id without the cell."""
-    return {
+    """Only builtin types, so that xdist can carry it. `test` is the node id without the cell.
+
+    It is redacted here, where the variables that the test set are still in force.
+    """
+    run = {
         "nodeid": result.nodeid,
         "test": test,
         "cell": asdict(result.cell),
@@ -70,6 +76,9 @@ def run_of(result: Result, test: str, ranks: int = 1) -> Json:
         "trainer": result.trainer,
         "referee": result.referee,
         "loaders": [asdict(loader) for loader in result.loaders],
+        "stopped": result.stopped,
+        "dropped": result.dropped,
+        "looks": result.looks,
         "ranks": ranks,
         "world_size": result.world_size,
         "shm": {**asdict(result.shm), "timeline": [list(point) for point in result.shm.timeline]},
@@ -79,6 +88,7 @@ def run_of(result: Result, test: str, ranks: int = 1) -> Json:
         "overrides": [],
         "built_at": None,
     }
+    return dict(redact_data(run))
 
 
 def verdict(run: Json) -> str:
@@ -100,7 +110,7 @@ def document(runs: list[Json]) -> Json:
 
 
 def dumps(data: Json) -> str:
-    return json.dumps(data, indent=1) + "\n"
+    return json.dumps(redact_data(data), indent=1) + "\n"
 
 
 def read(path: Path) -> Json:
@@ -115,7 +125,8 @@ def read(path: Path) -> Json:
         raise UsageError(f"{path} has schema {schema}; upgrade pytest-dataloader to read it")
     if schema != SCHEMA or not _can_be_compared(data):
         raise UsageError(f"{path} is not a report written by --dl-json")
-    return dict(data)
+    # An earlier release kept secrets, and a comparison gets posted.
+    return dict(redact_data(data))
 
 
 def _can_be_compared(report: Json) -> bool:

@@ -1,6 +1,6 @@
 """The HTML report, which the plugin and the commands write when asked.
 
-The page fetches nothing, and the template escapes all text, since much of it is the user's.
+The page fetches nothing, and all text is redacted and escaped, since much of it is the user's.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import jinja2
 
+from pytest_dataloader.model.origins import PLUGIN
+from pytest_dataloader.model.redaction import printable, redactor
 from pytest_dataloader.model.units import show_size
 from pytest_dataloader.report import data, overview
 
@@ -49,8 +51,15 @@ def _plot(run: data.Json) -> _Plot | None:
 
 
 def templates() -> jinja2.Environment:
+    redact = redactor()
+
+    def shown(value: object) -> object:
+        # What a macro returns is markup, whose own values have come through here.
+        return value if hasattr(value, "__html__") else printable(redact(str(value)))
+
     return jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
+        finalize=shown,
+        loader=jinja2.FileSystemLoader(PLUGIN),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -72,7 +81,7 @@ def page(document: data.Json) -> str:
         plot=_plot,
     )
     runs = [{**run, "anchor": f"run-{number}"} for number, run in enumerate(document["runs"])]
-    return environment.get_template("page.html").render(
+    return environment.get_template("report/page.html").render(
         environment=document["environment"],
         groups=overview.by_test(runs),
         runs=runs,

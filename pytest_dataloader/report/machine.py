@@ -12,9 +12,9 @@ import shutil
 
 import psutil
 
-from pytest_dataloader.model.tables import aligned
 from pytest_dataloader.model.units import show_size
 from pytest_dataloader.report.data import Json
+from pytest_dataloader.report.tables import aligned
 from pytest_dataloader.report.versions import installed
 from pytest_dataloader.system import cgroups, descriptors, shm
 

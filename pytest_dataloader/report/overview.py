@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_dataloader.model.result import LoaderRun
+from pytest_dataloader.model.result import LoaderRun, script_notes
 from pytest_dataloader.model.units import show_size
 from pytest_dataloader.report.data import Json, has_failed, test_of, verdict
 
@@ -131,6 +131,7 @@ def notes(run: Json) -> list[str]:
     said = [f"caveat: {caveat}" for caveat in run["caveats"]]
     said += [f"ignored: {found['code']}" for found in run["ignored"]]
     said += loaders_seen(run)
+    said += script_notes(run.get("stopped"), run.get("dropped", []))
     for found in run["findings"]:
         if script := found["reproducer"]:
             state = script["kind"] if script["verified"] else "not verified"

@@ -1,53 +1,83 @@
-"""A status line for long work. On a terminal it leaves nothing behind."""
+"""Shows how far long work has come: on a terminal's status line, or now and then in a log."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import time
+import threading
+import weakref
 from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+from tqdm import tqdm
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 2.0, 0.25
 #: Where no status line can be drawn, as in a CI log, a line is printed this often.
-LOG_SECONDS = 15.0
+_LOG_SECONDS = 15.0
+#: Is given a few words on the state of the work, as often as the caller likes.
+Show = Callable[[str], None]
+
+
+class Bar(tqdm):  # type: ignore[type-arg]
+    """A bar that the processes which we fork cannot notice."""
+
+    # tqdm would start a thread, make a multiprocessing lock, and list this among the user's bars.
+    monitor_interval = 0
+    _lock = threading.RLock()
+    _instances: ClassVar[Any] = weakref.WeakSet()
+
+
+class Lines:
+    """A file for a bar, which hands each of its states to a function as one line."""
+
+    def __init__(self, say: Show) -> None:
+        self._say = say
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            self._say(line)
 
 
 @contextlib.contextmanager
-def status_line(descriptor: int | None, label: str) -> Iterator[Callable[[str], None] | None]:
+def _states(form: str, say: Show, delay: float, every: float) -> Iterator[Show]:
+    options: dict[str, Any] = {"file": Lines(say), "bar_format": form, "position": 0}
+    with Bar(delay=delay, mininterval=every, miniters=0, leave=False, **options) as bar:
+
+        def show(state: str) -> None:
+            bar.set_description_str(state, refresh=False)
+            bar.update(0)
+
+        yield show
+
+
+def logged(say: Show) -> contextlib.AbstractContextManager[Show]:
+    return _states("{desc}, {elapsed_s:.0f} s", say, _LOG_SECONDS, _LOG_SECONDS)
+
+
+@contextlib.contextmanager
+def status_line(descriptor: int | None, label: str) -> Iterator[Show | None]:
+    """It stands after whatever is on the line, such as pytest's dots, and leaves nothing behind."""
     if descriptor is None or not os.isatty(descriptor) or os.environ.get("TERM") == "dumb":
         yield None
         return
-    began = time.monotonic()
-    due, drawn = began + _QUIET_SECONDS, False
 
     def draw(text: str) -> None:
         # Saves the cursor and turns wrapping off, so that the line can be written over.
-        os.write(descriptor, f"\x1b7\x1b[?7l{text}\x1b[K\x1b[?7h\x1b8".encode(errors="replace"))
-
-    def show(state: str) -> None:
-        nonlocal due, drawn
-        if (now := time.monotonic()) > due:
-            due, drawn = now + _REDRAW_SECONDS, True
-            draw(f" [{label}: {state}, {now - began:.0f} s]")
+        os.write(descriptor, f"\x1b7\x1b[?7l {text}\x1b[K\x1b[?7h\x1b8".encode(errors="replace"))
 
     try:
-        yield show
+        with _states("[{desc}, {elapsed_s:.0f} s]", draw, _QUIET_SECONDS, _REDRAW_SECONDS) as show:
+            yield lambda state: show(f"{label}: {state}")
     finally:
-        if drawn:
-            draw("")
+        draw("")
 
 
 @contextlib.contextmanager
-def status_line_or_log(descriptor: int, label: str) -> Iterator[Callable[[str], None]]:
+def status_line_or_log(descriptor: int, label: str) -> Iterator[Show]:
     """For a command, which would otherwise seem to hang in a pipe."""
-    began = time.monotonic()
-    due = began + LOG_SECONDS
 
-    def log(state: str) -> None:
-        nonlocal due
-        if (now := time.monotonic()) > due:
-            due = now + LOG_SECONDS
-            os.write(descriptor, f"{label}: {state}, {now - began:.0f} s\n".encode())
+    def say(line: str) -> None:
+        os.write(descriptor, f"{label}: {line}\n".encode())
 
-    with status_line(descriptor, label) as show:
+    with status_line(descriptor, label) as show, logged(say) as log:
         yield show or log

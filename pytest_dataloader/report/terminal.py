@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from pytest_dataloader.model.tables import aligned
 from pytest_dataloader.model.units import count
 from pytest_dataloader.report import overview
 from pytest_dataloader.report.data import Json, test_of
 from pytest_dataloader.report.overview import Group
+from pytest_dataloader.report.tables import aligned
 
 
 def table(runs: Sequence[Json], *, verbose: bool) -> Iterator[str]:
@@ -69,7 +69,7 @@ def _note_lines(group: Group, verbose: bool) -> Iterator[str]:
 
 def _folded_lines(groups: list[Group]) -> Iterator[str]:
     runs = [run for group in groups for run in group.runs]
-    facts = [f"{count(len(groups), 'test')} passed in {count(len(runs), 'run')}"]
+    facts = [f"{count(len(runs), 'loader run')} ended as expected"]
     if expected := sum(run["expected"] for run in runs):
         facts.append(f"{expected} with an expected finding")
     if confirmed := sum(map(overview.referee_agrees, runs)):

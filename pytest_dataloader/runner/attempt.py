@@ -7,22 +7,33 @@ only on evidence that the plugin caused it, and the result then says so.
 from __future__ import annotations
 
 import sys
+import threading
+import types
 from dataclasses import replace
+from typing import Any
 
 import psutil
 
-from pytest_dataloader.checks import endings, judge, text
+from pytest_dataloader.checks import registry, text
+from pytest_dataloader.checks.errors import crashes
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.model import changes
+from pytest_dataloader.model.cell import MAIN
 from pytest_dataloader.model.errors import UsageError
+from pytest_dataloader.model.places import ErrorInfo
 from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.objects import sources
-from pytest_dataloader.protocol.job import Job, Script, ScriptLimits
+from pytest_dataloader.objects.graph import attributes, is_a, walk
+from pytest_dataloader.objects.pickles import find_culprits
+from pytest_dataloader.protocol.faults import Failure, Hidden
+from pytest_dataloader.protocol.job import Job, ScriptLimits
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Train
-from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.runner import gpu, threads, unsent
+from pytest_dataloader.protocol.progress import NotBegun, Phase
+from pytest_dataloader.protocol.scripts import LengthShortened
+from pytest_dataloader.runner import gpu
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.launchers.fresh import CannotStart
 from pytest_dataloader.runner.launchers.kinds import FORK, FRESH, LAUNCHERS
@@ -35,17 +46,22 @@ _SHORT_STALL = 5.0
 _SPOILT_BY_FORK = (
     "Cannot re-initialize CUDA in forked|autograd's threading|CUDA error: initialization error"
 )
-
+_NO_GROUP = "Default process group has not been initialized"
 Outcome = tuple[Trace, Finding | None]
+_FUNCTIONS = ("collate_fn", "worker_init_fn")
 
 
 def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
     trace = first_run(job, plan, caller)
     found = _diagnose(trace)
+    if found and _needs_group(job, trace):
+        plan = replace(plan, settings=replace(plan.settings, group_of_one=True))
+        trace = first_run(job, plan, caller)
+        found = _diagnose(trace)
     caller = caller.quietly()
-    if found and found.code == "source-error" and trace.shortened_lengths:
+    if found and found.code == "source-error" and trace.has(LengthShortened):
         # The script may compute with `len(loader)`, so it gets another run with the true one.
-        job = limited_as(job, replace(trace, shortened_lengths=False))
+        job = limited_as(job, trace.having(LengthShortened, []))
         trace = supervise(job, plan, LAUNCHERS[trace.trainer], caller)
         trace.caveats.append(
             f"the script raised {found.surfaced_as} when len(loader) was cut to `batches`, so "
@@ -56,12 +72,12 @@ def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
         trace.cured_by_room = True
         found = _diagnose(trace)
     if not found:
-        is_empty_script = isinstance(job.source, Script) and not trace.loaders
-        return trace, endings.no_loader(trace) if is_empty_script else None
+        is_empty_script = job.script and not trace.loaders
+        return trace, crashes.no_loader(trace) if is_empty_script else None
     if found.code == "shm-exhausted":
         trace.with_room = _with_room(job, trace, caller)
         return trace, _diagnose(trace)
-    if found.code == "source-error" and isinstance(job.source, Script) and trace.cut_short:
+    if found.code == "source-error" and job.script and trace.cut_short:
         trace.caveats.append(
             f"the script raised {found.surfaced_as} after an epoch was cut short, which may be "
             "the cause; batches=all settles that"
@@ -72,12 +88,22 @@ def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
     return trace, found
 
 
+def _needs_group(job: Job, trace: Trace) -> bool:
+    """A script makes its own, and an object that the test built has done without one."""
+    plan = trace.plan
+    if job.script or sources.is_built(job.source) or plan.in_group:
+        return False
+    failures = [*trace.failures, *filter(None, [trace.surfaced])]
+    lacks_one = any(text.says(each.error, _NO_GROUP) for each in failures)
+    return lacks_one and "world_size" in plan.settings.unset
+
+
 def limited_as(job: Job, trace: Trace) -> Job:
-    """Has a script take the way that it took in this run, whatever the next run's settings."""
-    if not isinstance(job.source, Script) or job.source.limits:
+    """Pins a script's limits to this run's, so that a rerun follows the same code path."""
+    if not job.script or job.source.limits:
         return job
     settings = trace.plan.settings
-    limits = ScriptLimits(settings.batches, settings.epochs, trace.shortened_lengths)
+    limits = ScriptLimits(settings.batches, settings.epochs, trace.has(LengthShortened))
     return replace(job, source=replace(job.source, limits=limits))
 
 
@@ -90,8 +116,10 @@ def run_fresh(job: Job, plan: Plan, caller: Caller) -> Trace:
     """Raises `CannotStart` if the job never reached the new interpreter."""
     trace = supervise(job, plan, FRESH, caller)
     halted = [state for state in [*trace.crashed, *trace.stuck] if state.worker < 0]
-    if trace.not_begun or any(state.phase == Phase.BOOT for state in halted):
-        raise CannotStart(trace.not_begun or "a new interpreter died or hung while loading it")
+    if not_begun := trace.last(NotBegun):
+        raise CannotStart(not_begun.reason)
+    if any(state.phase == Phase.BOOT for state in halted):
+        raise CannotStart("a new interpreter died or hung while loading it")
     return trace
 
 
@@ -101,6 +129,9 @@ def first_run(job: Job, plan: Plan, caller: Caller) -> Trace:
     if not CAN_FORK:
         return _without_fork(job, plan, caller)
     kind = caller.usual_trainer if asked == "auto" else asked
+    if plan.memory_limit and job.script and plan.settings.writes == "discard":
+        # A confined fork may not read the share of the test's memory that it must leave out.
+        kind = "fresh"
     spoilt = gpu.why_a_fork_fails() if kind == "fork" else None
     if spoilt and asked == "fork":
         raise UsageError(f"trainer=fork cannot work here, since {spoilt}: use trainer=auto")
@@ -127,7 +158,7 @@ def _without_fork(job: Job, plan: Plan, caller: Caller) -> Trace:
     try:
         return run_fresh(job, plan, caller)
     except CannotStart as error:
-        if trace := unsent.trace_of(job, plan):
+        if trace := _trace_of_unpicklable(job, plan):
             return trace
         raise UsageError(
             f"on Windows the source goes to a new interpreter, but {error}; pass a function that "
@@ -138,7 +169,7 @@ def _without_fork(job: Job, plan: Plan, caller: Caller) -> Trace:
 def _diagnose(trace: Trace) -> Finding | None:
     if trace.refusal:
         raise UsageError(trace.refusal)
-    return judge.cause(trace)
+    return registry.cause(trace)
 
 
 def _is_same(found: Finding, other: Finding | None) -> bool:
@@ -148,14 +179,13 @@ def _is_same(found: Finding, other: Finding | None) -> bool:
 def _clear_the_fork(job: Job, trace: Trace, found: Finding, caller: Caller) -> Outcome:
     """A fork has none of the test process's threads, and so may fail where training would not."""
     if found.worker is not None:
-        if found.code == "hang" and trace.start == "fork" and not trace.hidden:
-            text.add(
-                found,
+        if found.code == "hang" and trace.start == "fork" and not trace.has(Hidden):
+            found.notes.append(
                 "The worker also inherited what earlier tests left in the test process. The "
                 "`confirm` setting tells whether it hangs in a new interpreter too.",
             )
         return trace, found
-    lost = threads.serving(job.source)
+    lost = _threads_serving(job.source)
     # macOS's own libraries abort in a fork, whatever the source is.
     may_be_spoilt = sources.is_built(job.source) or sys.platform == "darwin"
     crashed = found.code == "worker-crash" and may_be_spoilt
@@ -174,16 +204,19 @@ def _clear_the_fork(job: Job, trace: Trace, found: Finding, caller: Caller) -> O
         )
         return trace, None
     if lost or sources.is_built(job.source):
-        text.add(
-            found,
+        found.notes.append(
             "This run was forked from the test process, and a fork loses its threads, so that "
             "may be the cause. Pass a function that builds the loader to settle it.",
         )
     return trace, found
 
 
+@changes.experiment(
+    "Forking is blamed for a hang only if a fresh interpreter passes and a second fork fails.",
+    test="test_a_second_run_does_not_erase_the_first",
+    blind_spot="A caveat says that the runs disagreed.",
+)
 def _compare_with_fresh(job: Job, first: Outcome, short: Plan, caller: Caller) -> Outcome:
-    """The fork is the cause only if the fault leaves with it, and comes back with it."""
     trace, found = first
     assert found
     # The whole stall, since a run that gets further may meet slower samples.
@@ -198,8 +231,7 @@ def _compare_with_fresh(job: Job, first: Outcome, short: Plan, caller: Caller) -
         )
         return fresh, other
     trace.caveats.append(f"the {found.code} occurred in the first run, and not in two later ones")
-    text.add(
-        found,
+    found.notes.append(
         "It did not occur again in two later runs. Look for what only a first run does, such as "
         "filling a cache.",
     )
@@ -217,6 +249,10 @@ def _room_cures_bus_error(job: Job, trace: Trace, caller: Caller) -> bool:
     return not again.bus_errors and (again.finished or again.delivered > trace.delivered)
 
 
+@changes.experiment(
+    "After an overflow, a run with room shows all that the loader needs.",
+    test="test_the_first_advice_is_enough",
+)
 def _with_room(job: Job, trace: Trace, caller: Caller) -> Trace | None:
     """An overflow ends a run before its largest batch, or its validation, has been seen."""
     plan = trace.plan
@@ -230,3 +266,57 @@ def _with_room(job: Job, trace: Trace, caller: Caller) -> Trace | None:
     roomier = replace(plan, settings=settings, program=Train())
     roomy = supervise(job, roomier, LAUNCHERS[trace.trainer], caller)
     return roomy if roomy.delivered and roomy.delivered >= trace.delivered else None
+
+
+# Finds the test process's threads that work for a source. A forked trainer has none of them.
+
+
+def _threads_serving(source: Any) -> list[str]:
+    """The names of those that the source holds, or that work on something which it holds."""
+    others = [each for each in threading.enumerate() if each is not threading.current_thread()]
+    if not others:
+        return []
+    # A running iterator has threads too, but the trainer starts one of its own.
+    objects = walk({"source": source}, code=True, stop=torch_internals.is_iterator)
+    held = {id(value) for _, value in objects}
+    return [thread.name for thread in others if held & set(map(id, _works_on(thread)))]
+
+
+def _works_on(thread: threading.Thread) -> list[Any]:
+    own = attributes(thread)
+    target = own.get("_target")
+    objects = [thread, *own.get("_args", ())]
+    if is_a(target, types.MethodType):
+        objects.append(target.__self__)  # type: ignore[union-attr]
+    return objects
+
+
+# The trace of a built source that cannot be pickled, on a system that cannot fork.
+#
+# No trainer can get such a source. If the obstacle is in what torch sends to its workers, then no
+# worker could get it either, and that is the verdict of a cell with workers.
+
+
+def _trace_of_unpicklable(job: Job, plan: Plan) -> Trace | None:
+    """None if the obstacle lies elsewhere."""
+    culprits = find_culprits(_sent_to_workers(job)) if sources.is_built(job.source) else ()
+    if not culprits:
+        return None
+    trace = Trace(plan, trainer="fresh")
+    if plan.cell == MAIN:
+        trace.caveats.append(
+            f"not checked: {culprits[0].path} cannot be sent to a new interpreter; pass a function "
+            "that builds the loader"
+        )
+        return trace
+    kind, _, message = culprits[0].message.partition(": ")
+    trace.surfaced = Failure(Phase.START, ErrorInfo(kind, message), culprits=culprits)
+    trace.failures.append(trace.surfaced)
+    return trace
+
+
+def _sent_to_workers(job: Job) -> dict[str, Any]:
+    loaders = list(sources.inner_loaders(job.source).values())
+    if loaders:
+        return {name: getattr(loaders[0], name) for name in ("dataset", *_FUNCTIONS)}
+    return {"dataset": job.source, **{name: job.loader_args.get(name) for name in _FUNCTIONS}}

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from pytest_dataloader.protocol.samples import Fingerprints
+
+def _print(sentence: str) -> None:
+    print(f"pytest-dataloader: {sentence}", file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,35 @@ class Caller:
     usual_trainer: str = "fork"
     #: Whether a run that overflows /dev/shm is repeated with room, to learn all that it needs.
     sizes_overflows: bool = True
+    #: Whether a failure is followed by the experiments that look for its cause.
+    explains: bool = True
+    #: The `time.monotonic()` at which a run is ended, whatever it is doing.
+    stop_at: float | None = None
     #: Kept from one cell of a test to the next, so that a reference run need not be repeated.
-    known: dict[str, Fingerprints] = field(default_factory=dict)
+    known: dict[str, int] = field(default_factory=dict)
+    #: The looks that have been made for the present cell.
+    looks: list[str] = field(default_factory=list)
+    #: Is given a sentence on each file that was open for writing in a process that was killed.
+    name_file: Callable[[str], None] = _print
+
+    @contextlib.contextmanager
+    def collecting_files(self) -> Iterator[tuple[Caller, list[str]]]:
+        """For a result's caveats. If an error leaves no result, the files are named as before."""
+        sentences: list[str] = []
+        try:
+            yield replace(self, name_file=sentences.append), sentences
+        except BaseException:
+            for sentence in dict.fromkeys(sentences):
+                self.name_file(sentence)
+            raise
 
     def quietly(self) -> Caller:
         """For an extra run, whose output would only repeat that of the first."""
         return replace(self, relay_output=False)
 
     def has_time(self, seconds: float = 0.0) -> bool:
-        return self.deadline is None or time.monotonic() + seconds < self.deadline
+        is_in_time = self.deadline is None or time.monotonic() + seconds < self.deadline
+        return is_in_time and not self.must_stop()
+
+    def must_stop(self) -> bool:
+        return self.stop_at is not None and time.monotonic() > self.stop_at

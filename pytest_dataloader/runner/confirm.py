@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from pytest_dataloader.checks import referee, text
+from pytest_dataloader.checks import referee
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.faults import CudaSimulated
+from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Referee
 from pytest_dataloader.protocol.progress import Phase
@@ -35,7 +36,7 @@ def _unable(why: str) -> Ruling:
 
 def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ruling:
     """`found` is what the cell's own run showed, before any comparison of samples."""
-    if trace.cuda_was_simulated or trace.plan.settings.cuda == "simulate":
+    if trace.has(CudaSimulated) or trace.plan.settings.cuda == "simulate":
         return _unable("it would need a real GPU")
     if found and found.basis == "predicted":
         return _unable(f"{found.code} is a prediction, which a plain run here cannot show")
@@ -50,10 +51,10 @@ def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ru
     if run.refusal:
         return _unable(run.refusal)
     met = referee.diagnose(run, trace)
-    in_script_after_cut = isinstance(job.source, Script) and run.cut_short
+    in_script_after_cut = job.script and run.cut_short
     if met and met.code == "source-error" and in_script_after_cut:
         met = None
-    if isinstance(job.source, Script) and not trace.loaders and trace.finished:
+    if job.script and not trace.loaders and trace.finished:
         found = None  # It is the plugin that has nothing to judge, and the script did not fail.
     expects_failure = found is not None and found.basis == "observed"
     if expects_failure == (met is not None):
@@ -66,8 +67,7 @@ def confirm(job: Job, trace: Trace, found: Finding | None, caller: Caller) -> Ru
         return Ruling("disagrees", [caveat], [met])
     assert found
     found.basis = "compared"
-    text.add(
-        found,
+    found.notes.append(
         "The referee, which is plain torch in a new interpreter, ran next and did not fail. The "
         "fault may need a first run, a race or something that the test set up; or the plugin may "
         "have caused it.",

@@ -1,4 +1,4 @@
-"""The extra runs of a cell: references for silent faults, and second opinions on loud ones.
+"""The extra runs of a cell: references for silent faults, and closer looks at loud ones.
 
 They run in the same kind of trainer as the cell's own run, on one of its loaders, with no limits
 and without the test's `step`. Checks ask for them through `checks.evidence.ExtraRuns`.
@@ -9,16 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from pytest_dataloader.checks import judge
+from pytest_dataloader.checks import registry, text
 from pytest_dataloader.checks.evidence import Inconclusive
 from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.cell import MAIN, Cell
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.objects import sources
-from pytest_dataloader.protocol.faults import Hidden
-from pytest_dataloader.protocol.job import Job, Script
+from pytest_dataloader.protocol.faults import CudaUse, Hidden
+from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay
+from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay, Request
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.runner.attempt import FRESH_START, limited_as, run_fresh, short_stall
 from pytest_dataloader.runner.caller import Caller
@@ -34,7 +35,7 @@ _TRACED_SAMPLES = 256
 
 def for_current_loader(job: Job, trace: Trace) -> Job:
     """The job cut down to the loader that the trace is at, if it has several."""
-    has_several = isinstance(job.source, Script) or trace.loader.label
+    has_several = job.script or trace.loader.label
     if has_several and job.only_loader is None:
         job = replace(limited_as(job, trace), only_loader=trace.current)
         if trace.member:
@@ -42,11 +43,17 @@ def for_current_loader(job: Job, trace: Trace) -> Job:
     return job
 
 
+@changes.experiment(
+    "Runs with no workers, replayed indices and moved generators explain a fault or show a silent "
+    "one.",
+    test="test_extra_runs_are_bounded_and_can_be_turned_off",
+)
 class ExtraRuns:
     def __init__(self, job: Job, real: Trace, caller: Caller) -> None:
         self._job = replace(for_current_loader(job, real), step=None, keep=0)
         self._real, self._caller = real, caller.quietly()
         self.known = caller.known if len(real.loaders) == 1 else {}
+        self.looks = caller.looks
         self.has_before_epoch = job.before_epoch is not None
         self.is_built = sources.is_built(job.source)
         self._settings = replace(
@@ -56,6 +63,7 @@ class ExtraRuns:
             worker_memory=None,
             open_files=None,
             stall=short_stall(real),
+            unset=(),
         )
 
     def _supervise(self, plan: Plan) -> Trace:
@@ -75,6 +83,11 @@ class ExtraRuns:
         replay = Replay(tuple(passes), record, experiment)
         return _successful(self._supervise(self._plan(replay, start, workers, batches)))
 
+    @changes.experiment(
+        "A group of one says what the ranks should read together. Ranks that are seeded apart, or "
+        "are new interpreters, show what only our seed or our fork made alike.",
+        test="test_a_healthy_split_passes",
+    )
     def run_group(
         self,
         replay: Replay,
@@ -86,9 +99,7 @@ class ExtraRuns:
     ) -> Trace:
         plan = self._plan(replay, start, None, batches)
         if alone:
-            plan = replace(
-                plan, settings=replace(plan.settings, world_size=1), is_group_of_one=True
-            )
+            plan = replace(plan, settings=replace(plan.settings, world_size=1, group_of_one=True))
         if not fresh:
             launcher = LAUNCHERS[self._real.trainer]
             return _successful(supervise(self._job, plan, launcher, self._caller))
@@ -104,7 +115,8 @@ class ExtraRuns:
             raise Inconclusive("the test's timeout was near")
         # The method is asked for on purpose, so it overrules the code's own choice.
         settings = replace(self._settings, batches=batches, start_is_given=True)
-        plan = Plan(MAIN, settings, program=replay)
+        threads = max((fetch.threads for fetch in self._real.samples), default=None)
+        plan = Plan(MAIN, settings, program=replay, threads=threads)
         if start != "main":
             info = self._real.loader
             cell = Cell(start, start, workers or info.workers, info.prefetch, info.persistent)
@@ -123,25 +135,12 @@ class ExtraRuns:
             plan = Plan(MAIN, settings, program=program)
         return supervise(self._job, plan, LAUNCHERS[self._real.trainer], self._caller)
 
-    def occurs_without_workers(self, found: Finding) -> bool | None:
-        """Tries the one batch first, and then the run up to there. None if time ran out."""
-        real = self._real
-        settings = replace(self._settings, open_files=real.plan.settings.open_files)
-        plans = []
-        if found._request is not None and found._place:
-            one_batch = Pass(found._place.epoch, (found._request,))
-            plans.append(Plan(MAIN, settings, program=Replay((one_batch,))))
-        batches = real.batches_from[real.current] + real.loader.in_flight
-        if found.code == "open-files-exhausted":
-            # One process starts with fewer descriptors than a worker, so it lasts longer.
-            batches *= 2
-        plans.append(Plan(MAIN, replace(settings, batches=batches), program=Replay()))
-        for plan in plans:
-            if not self._caller.has_time():
-                return None
-            if _is_same_fault(found, judge.cause(self._supervise(plan))):
-                return True
-        return False
+    def read_alone(self, request: Request) -> Trace:
+        """Has the cell read just this batch. The run may end badly."""
+        real = self._real.plan
+        settings = replace(self._settings, stall=real.settings.stall)
+        program = Replay((Pass(0, (request,)),))
+        return self._supervise(replace(real, settings=settings, program=program))
 
     def hidden_errors(self, found: Finding | None) -> list[Hidden]:
         """Reads the batch at fault again, or else the first ones, with the user's code traced."""
@@ -160,7 +159,7 @@ class ExtraRuns:
             batches = min(batches, real.plan.settings.batches or batches)
         program = Replay(passes, experiment=Experiment(trace_errors=True))
         settings = replace(self._settings, batches=batches)
-        return self._supervise(Plan(cell, settings, real.plan.backend, program)).hidden
+        return self._supervise(Plan(cell, settings, real.plan.backend, program)).all(Hidden)
 
     def narrow(self, trace: Trace) -> Trace | None:
         """`__getitems__` crashed or hung on a whole batch, so ask it for each index alone."""
@@ -184,25 +183,9 @@ class ExtraRuns:
 def _successful(trace: Trace) -> Trace:
     if trace.finished and not trace.loaders:
         raise Inconclusive("a reference run did not reach the loader")
-    if trace.finished and not (trace.failures or trace.cuda):
+    if trace.finished and not (trace.failures or trace.has(CudaUse)):
         return trace
     why = trace.refusal or "a callback failed"
-    if found := judge.cause(trace):
-        why = found.text.partition("\n")[0]
+    if found := registry.cause(trace):
+        why = text.reason(found)
     raise Inconclusive(f"a reference run ended with {why}")
-
-
-def _is_same_fault(found: Finding, again: Finding | None) -> bool:
-    if again and found.code == "traceback-lost":
-        # The code that hid the error may be a script's, which an extra run leaves out.
-        return _error_type(found) == _error_type(again)
-    if not again or again.code != found.code:
-        return False
-    # These two show as different errors in a worker and in the training process.
-    if found.code in ("collate-error", "open-files-exhausted"):
-        return True
-    return _error_type(found) == _error_type(again)
-
-
-def _error_type(found: Finding) -> str | None:
-    return found._error.type if found._error else None

@@ -11,14 +11,15 @@ from collections.abc import Iterator
 
 from pytest_dataloader.checks.trace import RECENT_BATCHES, Trace
 from pytest_dataloader.model.origins import from_here
+from pytest_dataloader.model.redaction import redact_command
 from pytest_dataloader.model.units import count
 from pytest_dataloader.objects import sources
-from pytest_dataloader.protocol.job import Job, Script, Target
+from pytest_dataloader.protocol.job import Job, Target
 
 
 def caveats_of(job: Job, trace: Trace, *, stopped: bool) -> Iterator[str]:
     """`stopped` says that the run ended at a finding which is ignored."""
-    if isinstance(job.source, Script):
+    if job.script:
         return
     cut = {each.loader for each in trace.passes if each.cut_short}
     numbers = [trace.current] if stopped else sorted(cut)
@@ -62,7 +63,7 @@ def _scan_command(job: Job) -> str:
         words = [f"{from_here(file) if file else source.module}:{source.attribute}"]
         for name, typed in source.arguments.items():
             words += ["--arg", f"{name}={typed}"]
-        return f"pytest-dataloader scan {shlex.join(words)}"
+        return f"pytest-dataloader scan {redact_command(words)}"
     if sources.is_function(source):
         module = sys.modules.get(getattr(source, "__module__", ""))
         name, file = getattr(source, "__name__", ""), getattr(module, "__file__", None)

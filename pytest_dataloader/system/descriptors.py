@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
 
 #: Windows limits neither the handles of a process nor, in a way that can be set, its descriptors.
@@ -39,6 +40,11 @@ def current_limit() -> int | None:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] if CAN_LIMIT else None
 
 
+@changes.condition(
+    "`open_files` is for the user's code, so the plugin's and pytest's descriptors come on top.",
+    test="one_file_within_the_limit",
+    blind_spot="Of the files that the test opened, only the source's file objects are counted.",
+)
 def set_limit(limit: int, own: list[int] | None = None) -> None:
     """Leaves the user's code `limit` descriptors, with the standard streams among them.
 
@@ -72,6 +78,10 @@ def kind_of(descriptor: int) -> tuple[str, str]:
     return "pipes" if stat.S_ISFIFO(mode) else "sockets" if stat.S_ISSOCK(mode) else "others", ""
 
 
+@changes.repair(
+    "A read in the trainer must not move the position of the test's open file.",
+    test="test_the_tests_file_keeps_its_position",
+)
 def part_offsets() -> None:
     """Reopens files that are open for reading, so that reads here move no one else's position."""
     for descriptor in open_now():

@@ -1,12 +1,15 @@
-"""Writes an output whole or not at all, and frees a log that has been read."""
+"""Operations on files that the standard library lacks."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shutil
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_dataloader.model.output_paths import is_stream
 from pytest_dataloader.system import libc
 
 #: FALLOC_FL_KEEP_SIZE and FALLOC_FL_PUNCH_HOLE.
@@ -16,7 +19,7 @@ _PUNCH = 0x01 | 0x02
 def write_whole(path: Path, text: str) -> None:
     """Makes missing folders. A link stays a link, and the file that it points to is replaced."""
     target = Path(os.path.realpath(path))
-    if path.exists() and (not target.is_file() or _is_our_output(target)):
+    if is_stream(path):
         # A device or a stream, such as /dev/stdout, must not be replaced by a file.
         with path.open("a", encoding="utf-8", errors="backslashreplace") as stream:
             stream.write(text)
@@ -33,15 +36,6 @@ def write_whole(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _is_our_output(file: Path) -> bool:
-    """Whether this process's standard output or error is redirected to the file."""
-    for descriptor in (1, 2):
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), file.stat()):
-                return True
-    return False
-
-
 def punch_hole(descriptor: int, size: int) -> bool:
     """Frees a file's first bytes, and moves no other. False where the system cannot."""
     try:
@@ -49,3 +43,25 @@ def punch_hole(descriptor: int, size: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def entries_below(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Follows no link. A folder comes before what is in it, and is read only after that."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                yield entry.path, entry.stat(follow_symlinks=False)
+            if entry.is_dir(follow_symlinks=False):
+                yield from entries_below(entry.path)
+
+
+def remove_tree(path: str) -> None:
+    """Removes a file or a folder of ours, with any read-only folders in it."""
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+    shutil.rmtree(path, ignore_errors=True)
+    for inner, found in entries_below(path):
+        if stat.S_ISDIR(found.st_mode):
+            with contextlib.suppress(OSError):
+                os.chmod(inner, 0o700)
+    shutil.rmtree(path, ignore_errors=True)

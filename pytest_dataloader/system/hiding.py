@@ -23,7 +23,7 @@ def hide(hidden: Iterable[str], kept: Iterable[str]) -> None:
         elif os.path.isdir(path):
             call("mount", b"tmpfs", os.fsencode(path), b"tmpfs", 0, None)
         elif os.path.isfile(path):
-            _bind(os.devnull, path)
+            bind(os.devnull, path)
     for descriptor in held.values():
         os.close(descriptor)
 
@@ -37,8 +37,8 @@ def _bring_back(path: str, descriptor: int) -> None:
     else:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY))
-    _bind(original, path)
+    bind(original, path)
 
 
-def _bind(original: str, path: str) -> None:
+def bind(original: str, path: str) -> None:
     call("mount", os.fsencode(original), os.fsencode(path), None, _RECURSIVE_BIND, None)

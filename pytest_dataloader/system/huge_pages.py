@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.units import MIB
 from pytest_dataloader.system import libc
 
@@ -41,6 +42,10 @@ def _is_full(block: int) -> bool:
     return sum(flag & 1 for flag in resident.raw) >= _FULL * len(resident)
 
 
+@changes.condition(
+    "Warm runs fork often, and a heap in huge pages is quicker to fork.",
+    test="test_a_write_to_a_huge_page_is_counted_by_the_small_page",
+)
 def gather() -> None:
     deadline = time.monotonic() + _SECONDS
     with contextlib.suppress(OSError):

@@ -9,6 +9,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from pytest_dataloader.model import changes
+
+#: Code that begins a command. Collecting garbage would take a fifth of torch's import, and free
+#: almost nothing. Freezing and thawing puts all of it in the oldest generation, with no search.
+IMPORT_TORCH = "import gc; gc.disable(); import torch; gc.freeze(); gc.unfreeze(); gc.enable(); "
+
 
 def python_command(code: str, *args: str) -> list[str]:
     """Plain `python -c` would look in the working folder first, and may find another copy there."""
@@ -35,6 +41,10 @@ class _EmptyParents(_ByFile):
         return None
 
 
+@changes.repair(
+    "pytest imports test modules in ways that a spawned worker cannot repeat.",
+    test="test_datasets_in_test_files_and_conftests_reach_spawned_workers",
+)
 def make_importable(files: Mapping[str, str]) -> None:
     if files:
         sys.meta_path.insert(0, _ByFile(files))

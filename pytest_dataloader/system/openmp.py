@@ -17,6 +17,8 @@ from pathlib import Path
 
 import torch
 
+from pytest_dataloader.model import changes
+
 _HARD_PAUSE = 2
 #: More elements than torch handles on one thread.
 _PARALLEL_SIZE = 2**17
@@ -38,6 +40,12 @@ def _runtimes(modules: int) -> list[ctypes.CDLL]:
     return found
 
 
+@changes.repair(
+    "A fork of a process with an OpenMP pool hangs. Objects that the test built get the pool "
+    "back, and torch 2.1, which cannot release it, gets one thread.",
+    test="threaded_workers_after_openmp",
+    blind_spot="A caveat names a worker with several threads whose trainer may lack the pool.",
+)
 def release_pools() -> bool:
     """False if a runtime is too old to do so, as the one in torch 2.1 is."""
     global was_used

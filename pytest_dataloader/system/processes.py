@@ -6,11 +6,12 @@ import contextlib
 import faulthandler
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -67,6 +68,25 @@ def kill_descendants() -> None:
     for process in descendants():
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+@contextlib.contextmanager
+def child_endings() -> Iterator[socket.socket]:
+    """Gives a socket that becomes readable when a child ends.
+
+    CPython reports a failed write to this socket from inside the signal handler, where it takes a
+    lock that the interrupted code may hold. So the socket must be withdrawn before it is closed.
+    """
+    woken, waker = socket.socketpair()
+    with woken, waker:
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        try:
+            yield woken
+        finally:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.set_wakeup_fd(-1)
 
 
 def is_alive(pid: int) -> bool:

@@ -6,7 +6,14 @@ import contextlib
 import os
 import sys
 
+from pytest_dataloader.model import changes
 
+
+@changes.tap(
+    "What a run prints belongs in its test's output, also when its processes are killed. The "
+    "streams are unbuffered, and on Windows in UTF-8.",
+    test="test_a_mixed_suite",
+)
 def redirect_output(folder: str) -> None:
     """Runs in the reaper, for all of the run's processes."""
     with open(os.devnull) as nothing:

@@ -27,6 +27,7 @@ from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import examine
 from pytest_dataloader.runner.extra_runs import ExtraRuns
+from pytest_dataloader.runner.looks import Looks
 
 _METHODS = ("run", "run_cell", "run_group")
 
@@ -48,11 +49,12 @@ def noting_extra_runs():
 
 
 def record(run):
-    settings = Settings().updated({"start": "fork", "spawn": "warm", **run.settings})
+    settings = Settings(unset=()).updated({"start": "fork", "spawn": "warm", **run.settings})
     (cell,) = cells_of(settings)
     job = Job(run.source(), run.loader_args, run.before_epoch)
     with contextlib.ExitStack() as stack:
         extra_runs = stack.enter_context(noting_extra_runs())
+        stack.enter_context(mock.patch.object(Looks, "sightings", return_value=[]))
         if not run.watches_fetches:
             stack.enter_context(mock.patch.object(torch_internals, "_KIND", None))
         examined = examine(job, cell, settings, Caller(relay_output=False))

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import hiding
 import loaders
 import numpy as np
 import psutil
@@ -25,8 +26,8 @@ import torch
 from loaders import MIB, Blocks, Noisy, Numbers, Stream, reseed, share
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from pytest_dataloader.features.script.source import CheckedScript
 from pytest_dataloader.model.codes import COMPARED
-from pytest_dataloader.protocol.job import Script
 
 #: A run sets this in the training process, and a spawned worker does not inherit that.
 SCALE = 1
@@ -90,7 +91,7 @@ def linger(worker_id):
 
 def ranked_script(*args):
     path = Path(ranked.__file__).with_name("ranked_script.py")
-    return Script(str(path), ("--launcher=fork", "--same-loaders", "--rows=40", *args))
+    return CheckedScript(str(path), ("--launcher=fork", "--same-loaders", "--rows=40", *args))
 
 
 def script(ending):
@@ -100,7 +101,7 @@ def script(ending):
         "    list(DataLoader(range(4), num_workers=2))\n"
         f"{ending}\n"
     )
-    return Script(os.path.abspath("train.py"))
+    return CheckedScript(os.path.abspath("train.py"))
 
 
 def on_gpu():
@@ -308,6 +309,10 @@ def run(source, settings=(), *, before_epoch=None, watches_fetches=True, **loade
     return Run(source, dict(settings), loader_args, before_epoch, watches_fetches)
 
 
+def expanded_views():
+    return [torch.zeros(2).expand(3, 2)]
+
+
 def at_five(fault):
     return lambda: Numbers(at=5, fault=fault)
 
@@ -338,6 +343,8 @@ RUNS = {
     "few_enough_files": run(at_five(lambda: many_files(30)), {"open_files": 64}, **FOURS),
     "cuda_in_fork": run(at_five(on_gpu), {"cuda": "simulate"}, **ONE_BY_ONE),
     "cuda_in_trainer": run(at_five(on_gpu), {**MAIN, "cuda": "simulate"}, **ONE_BY_ONE),
+    "view_pinned": run(expanded_views, {"cuda": "simulate"}, pin_memory=True, **ONE_BY_ONE),
+    "view_not_pinned": run(expanded_views, {**MAIN, "cuda": "simulate"}, **ONE_BY_ONE),
     "unguarded_script": run(lambda: script("main()"), SPAWN),
     "guarded_script": run(lambda: script("if __name__ == '__main__': main()"), SPAWN),
     "state_not_rebuilt": run(lambda: holding(Unready()), SPAWN),
@@ -381,6 +388,8 @@ RUNS = {
     "one_batch_constant": run(lambda: Buffered(is_written=False), **ONE_BY_ONE),
     "retries_for_ever": run(at_five(lambda: retry("eons", 10**9)), {"stall": 1}, **ONE_BY_ONE),
     "retries_twice": run(at_five(lambda: retry("eons", 2)), MAIN, **ONE_BY_ONE),
+    "all_blank": run(lambda: hiding.BlankImage(range(12)), MAIN, **FOURS),
+    "one_blank": run(lambda: hiding.BlankImage([5]), MAIN, **FOURS),
     "wrong_length": run(Numbers, MAIN, batch_sampler=Pairs(4)),
     "right_length": run(Numbers, MAIN, batch_sampler=Pairs(2)),
     "used_up": run(Numbers, {**MAIN, **TWO_EPOCHS}, sampler=iter([0, 1])),
@@ -457,14 +466,16 @@ CASES = [
     Case("lambda_in_spawn", "unpicklable-callable", "collate_fn cannot be", "lambda_in_fork"),
     Case("missing_record", "dataset-error", "dataset[5] raised", "missing_record_past_the_cut"),
     Case("ragged", "collate-error", "dataset[5] differs", "ragged_in_a_list"),
+    Case("view_pinned", "collate-error", "in torch's pin thread", "view_not_pinned"),
     Case("bad_init", "worker-init-error", "worker_init_fn raised", "bad_init_no_workers"),
     Case("bad_sampler", "sampler-error", "the sampler raised LookupError", "healthy"),
     Case("swallowed", "traceback-lost", "swallowed it", "missing_record", "dataset-error"),
+    Case("all_blank", "hidden-error", "12 of 12 reads hid an error", "one_blank"),
     Case("stop_iteration", "missing-samples", "5 of 8 batches", "missing_record_past_the_cut"),
     Case("lock_in_batch", "unpicklable-batch", "cannot leave worker", "lock_in_batch_no_workers"),
     Case("lock_as_index", "sampler-error", "indices cannot be sent", "lock_as_index_no_workers"),
     Case("batch_not_rebuilt", "unpicklable-batch", "be rebuilt", "batch_not_rebuilt_no_workers"),
-    Case("index_not_rebuilt", "sampler-error", "cannot be sent", "index_not_rebuilt_no_workers"),
+    Case("index_not_rebuilt", "sampler-error", "cannot unpickle", "index_not_rebuilt_no_workers"),
     Case("segfault", "worker-crash", "SIGSEGV(-11) while reading dataset[5]", "healthy"),
     Case("bus_error_with_room", "worker-crash", "had room", "shm_too_small", "shm-exhausted"),
     Case("stuck", "hang", "worker 1 is stuck reading dataset[5]", "slow"),

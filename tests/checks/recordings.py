@@ -7,20 +7,20 @@ recording stays valid when a field is added.
 import dataclasses
 import enum
 import functools
+import importlib
 import json
 import re
 import sysconfig
 import types
 import typing
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest_dataloader
-from pytest_dataloader.checks import judge
+from pytest_dataloader.checks import registry
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.protocol.programs import Replay
+from pytest_dataloader.protocol.programs import Program, Replay
 
 FOLDER = Path(__file__).parent / "recorded"
 
@@ -32,9 +32,11 @@ _MOVABLE = {
 _SITE_PACKAGES = re.compile(r"""/[^\s"'\\]*/(?:site|dist)-packages/""")
 #: A fingerprint is a list that begins with its digest and its kind.
 _DIGEST = re.compile(r"""(?<=\[)-?\d+(?=,"(?:number|text|array|opaque)")""")
+_DIGESTS_OF_ROWS = re.compile(r"""(?<="digests":\[)[\d,]+""")
 _LONG_FRACTION = re.compile(r"(\.\d{4})\d+(?=[],}])")
-#: Names the class of a value whose annotation allows several.
+#: Names the class of a program.
 _CLASS = "class"
+_EVENTS = dict[type, list[typing.Any]]
 
 
 @dataclass
@@ -56,7 +58,7 @@ class PlayedBack:
     def __init__(self, recording):
         self.has_before_epoch = recording.has_before_epoch
         self.is_built = recording.is_built
-        self.known = {}
+        self.known, self.looks = {}, []
         self.unused = list(recording.extra_runs)
         self._usual_workers = recording.trace.loader.workers
 
@@ -72,7 +74,12 @@ class PlayedBack:
     def run_group(self, replay, *, start="main", batches=None, alone=False, fresh=False):
         for position, run in enumerate(self.unused):
             plan = run.plan
-            recorded = (plan.program, plan.cell.start, plan.settings.batches, plan.is_group_of_one)
+            recorded = (
+                plan.program,
+                plan.cell.start,
+                plan.settings.batches,
+                plan.settings.group_of_one,
+            )
             if recorded == (replay, start, batches, alone) and fresh == (run.trainer == "fresh"):
                 return self.unused.pop(position)
         raise NotRecorded(f"record this case again with tests/checks/record.py: {replay}")
@@ -89,7 +96,7 @@ class PlayedBack:
 def verdict(recording, extra_runs):
     """The first finding, or None, from the checks in the order that a cell asks them."""
     trace = recording.trace
-    return judge.cause(trace) or next(judge.silent_faults(trace, extra_runs, []), None)
+    return registry.cause(trace) or next(registry.silent_faults(trace, extra_runs, []), None)
 
 
 def save(name, recording, scratch):
@@ -107,8 +114,14 @@ def save(name, recording, scratch):
 
 def _shorten_numbers(text):
     """Digests are only compared, so small numbers can stand for them."""
-    digests = {}
-    text = _DIGEST.sub(lambda match: str(digests.setdefault(match[0], len(digests))), text)
+    # In the ledger, 1 stands for a field that is absent.
+    digests = {"0": 0, "1": 1}
+
+    def shorten(match):
+        numbers = match[0].split(",")
+        return ",".join(str(digests.setdefault(each, len(digests))) for each in numbers)
+
+    text = _DIGESTS_OF_ROWS.sub(shorten, _DIGEST.sub(shorten, text))
     return _LONG_FRACTION.sub(r"\1", text)
 
 
@@ -122,19 +135,17 @@ def load(name):
 def encode(value, annotation):
     if value is None or annotation is typing.Any:
         return value
+    if annotation is Program:
+        return {_CLASS: type(value).__name__, **_encode_fields(value)}
+    if annotation == _EVENTS:
+        return {kind.__name__: list(map(_encode_fields, events)) for kind, events in value.items()}
     if choices := _choices(annotation):
-        if len(choices) == 1:
-            return encode(value, choices[0])
-        return {_CLASS: type(value).__name__, **encode(value, type(value))}
+        return encode(value, *choices)
     if dataclasses.is_dataclass(value):
-        return {
-            each.name: encode(getattr(value, each.name), _hints(type(value))[each.name])
-            for each in dataclasses.fields(value)
-            if getattr(value, each.name) != _default(each)
-        }
+        return _encode_fields(value)
     if isinstance(value, Mapping):
         return {key: encode(item, _value_type(annotation)) for key, item in value.items()}
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, tuple | MutableSequence):
         return list(map(encode, value, _item_types(annotation, len(value))))
     if isinstance(value, bytes):
         # These are pickles, such as a generator's state. Checks pass them on unread.
@@ -142,15 +153,26 @@ def encode(value, annotation):
     return value
 
 
+def _encode_fields(value):
+    return {
+        each.name: encode(getattr(value, each.name), _hints(type(value))[each.name])
+        for each in dataclasses.fields(value)
+        if getattr(value, each.name) != _default(each)
+    }
+
+
 def decode(data, annotation):
     if data is None or annotation is typing.Any:
         return data
+    if annotation is Program:
+        return decode(data, _message_classes()[data.pop(_CLASS)])
+    if annotation == _EVENTS:
+        kinds = {_message_classes()[name]: events for name, events in data.items()}
+        return {kind: decode(events, list[kind]) for kind, events in kinds.items()}
     if choices := _choices(annotation):
-        if len(choices) > 1:
-            name = data.pop(_CLASS)
-            choices = [each for each in choices if each.__name__ == name]
-        return decode(data, choices[0])
+        return decode(data, *choices)
     kind = typing.get_origin(annotation) or annotation
+    kind = list if kind is MutableSequence else kind
     if dataclasses.is_dataclass(kind):
         return kind(**{name: decode(item, _hints(kind)[name]) for name, item in data.items()})
     if isinstance(data, dict):
@@ -166,6 +188,20 @@ def decode(data, annotation):
 
 
 _hints = functools.cache(typing.get_type_hints)
+
+
+@functools.cache
+def _message_classes():
+    """The programs and events of the core and of the features, by name."""
+    package = Path(pytest_dataloader.__file__).parent
+    files = [*package.glob("protocol/*.py"), *package.glob("features/*/messages.py")]
+    names = [".".join(file.relative_to(package.parent).with_suffix("").parts) for file in files]
+    return {
+        kind.__name__: kind
+        for name in names
+        for kind in vars(importlib.import_module(name)).values()
+        if isinstance(kind, type) and kind.__module__ == name
+    }
 
 
 def _choices(annotation):

@@ -32,7 +32,7 @@ def read_together(result):
         pytest.param(ranked.names_its_rank, marks=slow),
         pytest.param(ranked.unseeded_names, marks=slow),
         pytest.param(ranked.seeded_by_rank, marks=slow),
-        pytest.param(ranked.stream(ranked.by_seat, 48), marks=slow, id="stream"),
+        pytest.param(ranked.stream(ranked.by_shard, 48), marks=slow, id="stream"),
     ],
 )
 def test_a_healthy_split_passes(run, source):
@@ -56,7 +56,7 @@ def test_a_sampler_that_does_not_shuffle_is_not_frozen(run):
 def test_a_run_that_is_cut_short_still_finds_equal_sequences(run, find):
     cut = {**TWO, "batches": 8}
     find("duplicate-samples", ranked.stream(ranked.by_worker_alone, None), settings=cut)
-    assert run(ranked.stream(ranked.by_seat, None), settings=cut).ok
+    assert run(ranked.stream(ranked.by_shard, None), settings=cut).ok
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_the_sampler_that_is_advised_splits_the_data(run, find, editor):
 @slow
 @pytest.mark.parametrize(
     ("code", "deal"),
-    [("duplicate-samples", ranked.by_worker_alone), ("uneven-ranks", ranked.by_seat)],
+    [("duplicate-samples", ranked.by_worker_alone), ("uneven-ranks", ranked.by_shard)],
 )
 def test_dealing_in_turn_mends_a_stream(run, find, editor, code, deal):
     (fix,) = code_in(find(code, ranked.stream(deal), settings=TWO))
@@ -159,3 +159,15 @@ def test_adding_the_rank_to_the_seed_gives_fresh_noise(run, find, editor):
     )
     noise = read_together(run(mended.build, settings=TWO, step=noise_of_all_ranks))
     assert len(set(noise)) == len(noise) == 48
+
+
+@slow
+@pytest.mark.parametrize(("name", "is_excused"), [("values", False), ("coco_val", True)])
+def test_only_a_name_for_evaluation_excuses_reading_everything(run, name, is_excused):
+    result = run(lambda: {name: ranked.unsplit()}, "main", TWO)
+    assert [each.code for each in result.findings] == ([] if is_excused else ["duplicate-samples"])
+
+
+@slow
+def test_no_name_excuses_samples_that_no_rank_reads(find):
+    find("missing-samples", lambda: {"val": ranked.split_twice()}, "main", TWO)

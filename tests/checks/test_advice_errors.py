@@ -10,7 +10,7 @@ from pasting import as_list, code_in, prose_of, values_of
 from pasting import editor_fixture as editor_fixture
 from torch.utils.data import Subset
 
-from pytest_dataloader.protocol.job import Script
+from pytest_dataloader.features.script.source import CheckedScript
 
 EIGHT = list(range(8))
 
@@ -57,8 +57,7 @@ if not folder.exists():
     {}
 return index"""
     found = find("dataset-error", editor.save(records(read.format(call))).Records())
-    assert "does not occur with no workers. That run came second" in prose_of(found)
-    assert "that record" not in prose_of(found)
+    assert found.without_workers is False and "that record" not in prose_of(found)
     (editor.folder / "cache").rmdir()
     for mark in editor.folder.glob("*.seen"):
         mark.unlink()
@@ -78,7 +77,7 @@ return path.read_bytes()[index]"""
     found = find("dataset-error", editor.save(records(read.format(slowly))).Records())
     assert found.without_workers is False and "that record" not in prose_of(found)
     (editor.folder / "table").unlink()
-    fixed = editor.save(records(read.format(code_in(found)[1].replace("\n", "\n    "))))
+    fixed = editor.save(records(read.format(code_in(found)[0].replace("\n", "\n    "))))
     assert values_of(run(fixed.Records(), step=as_list)) == EIGHT
 
 
@@ -91,11 +90,12 @@ return path.read_bytes()[index]"""
     ],
 )
 def test_a_connection_that_does_not_survive_a_fork(run, find, editor, code, fault):
-    read = f"if self.connection != os.getpid():\n    {fault}\nreturn index"
-    source = records(read, "self.connection = os.getpid()")
+    read = f"if self.connection.name != str(os.getpid()):\n    {fault}\nreturn index"
+    connect = "threading.Thread(None, time.sleep, str(os.getpid()), [99], daemon=True)"
+    source = records(read, f"self.connection = {connect}\nself.connection.start()")
     found = find(code, editor.save(source).Records, settings={"stall": 1})
-    assert "that record" not in prose_of(found)
-    fixed = editor.save(source, fix=code_in(found)[0].replace("...", "os.getpid()"))
+    assert found.culprits == ["dataset.connection"] and "that record" not in prose_of(found)
+    fixed = editor.save(source, fix=code_in(found)[0].replace("...", connect))
     assert values_of(run(fixed.Records, step=as_list)) == EIGHT
 
 
@@ -103,7 +103,7 @@ def test_a_registration_that_spawn_loses(run, find, editor):
     source = records("return TABLE[index]", "register(0)")
     source += "\n    TABLE = []\n    def register(worker_id): TABLE[:] = range(8)\n"
     module = editor.save(source)
-    assert "set them in worker_init_fn" in prose_of(find("dataset-error", module.Records, "spawn"))
+    assert "set it in worker_init_fn" in prose_of(find("dataset-error", module.Records, "spawn"))
     result = run(module.Records, "spawn", worker_init_fn=module.register, step=as_list)
     assert values_of(result) == EIGHT
 
@@ -283,16 +283,16 @@ def main():
 """
     script = tmp_path / "train.py"
     script.write_text(f"{source}main()\n")
-    found = find("missing-main-guard", Script(str(script)), "spawn")
+    found = find("missing-main-guard", CheckedScript(str(script)), "spawn")
     script.write_text(f"{source}{code_in(found)[0]}\n")
-    assert run(Script(str(script)), "spawn").ok
+    assert run(CheckedScript(str(script)), "spawn", {"writes": "keep"}).ok
     assert (tmp_path / "read").read_text() == str(EIGHT)
 
 
-def test_a_record_that_crashes_by_itself_is_to_be_tried_alone(run, find):
+def test_a_record_that_crashes_by_itself_is_left_out(run, find):
     dataset = Numbers(at=3, fault=segfault)
     found = find("worker-crash", dataset)
-    assert found.without_workers and "Try that record alone" in prose_of(found)
+    assert found.without_workers and "leave out that record" in prose_of(found)
     rest = Subset(dataset, [n for n in EIGHT if n not in found.indices])
     assert [row[0] for row in values_of(run(rest, step=as_list))] == [0, 1, 2, 4, 5, 6, 7]
 

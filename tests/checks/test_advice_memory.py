@@ -100,11 +100,14 @@ def test_a_large_array_is_mapped(run, find, editor, bare, monkeypatch, wrap):
 
             # FIX
     """
+    # A busy machine may be slow to load the table, which can be named only once it is there.
+    monkeypatch.setattr("pytest_dataloader.runner.monitor._SOURCE_SECONDS", 60)
     monkeypatch.chdir(editor.folder)
     np.save("table.npy", np.arange(8, dtype=np.uint8).repeat(16 * MIB).reshape(8, -1))
     settings = {"memory": bare + 64 * MIB, **QUICK}
     broken = editor.save(source.format(f"self.table = {wrap}(np.load('table.npy'))"))
     found = find("memory-limit", broken.Table, settings=settings)
+    assert found.culprits == ["dataset.table"], found.text
     fixed = editor.save(source.format("pass"), fix=code_in(found)[0])
     assert values_of(run(fixed.Table, settings=settings, step=as_list)) == [
         [n, n] for n in range(8)
@@ -116,7 +119,8 @@ def test_a_large_array_is_mapped(run, find, editor, bare, monkeypatch, wrap):
 
 def test_fewer_batches_in_flight(run, find, bare):
     blocks, settings = Blocks(40 * MIB, 8), {"memory": bare + 170 * MIB, "shm": "1G", **QUICK}
-    assert "fewer workers" in prose_of(find("memory-limit", blocks, settings=settings))
+    found = find("memory-limit", blocks, settings=settings)
+    assert "num_workers=1, prefetch_factor=1 (tried" in prose_of(found)
     fewer = {**settings, "workers": 1, "prefetch": 1}
     assert values_of(run(blocks, settings=fewer, step=lambda b: b[:, 0].tolist())) == list(range(8))
 

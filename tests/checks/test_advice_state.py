@@ -199,7 +199,7 @@ def test_the_order_of_a_set_and_the_hash_of_a_string(run, find, editor, monkeypa
     cold = {"spawn": "cold", "workers": 1}
     found = find("data-mismatch", editor.save(source).Labels(), "spawn", cold)
     assert "order of a set" in prose_of(found)
-    fixed = editor.save(source, fix=code_in(found)[1])
+    fixed = editor.save(source, fix=code_in(found)[0])
     rows = values_of(run(fixed.Labels(), "spawn", cold, step=as_list))
     assert [label for label, _ in rows] == list(range(16))
     assert rows == [fixed.Labels()[index].tolist() for index in range(16)]

@@ -182,8 +182,10 @@ def test_the_script_fails_until_it_is_mended(project, name):
     project.write("from data import build\ndef test_it(dl): dl.check(build)")
     # New workers hide a dataset that changes itself.
     options = {"dataset-mutated": ["--dl-start=main"], "hang": ["--dl-start=main", "--dl-stall=2"]}
+    # In every run torch waits 5 s for each worker of each epoch that does not leave.
+    options["slow-shutdown"] = ["--dl-start=fork", "--dl-workers=1", "--dl-epochs=1"]
     cell = options.get(code, ["--dl-start=fork"])
-    project.pytest(*cell, "--dl-epochs=2", "--dl-repro=out", "--dl-repro-budget=3")
+    project.pytest("--dl-epochs=2", *cell, "--dl-repro=out", "--dl-repro-budget=3")
     (found,) = project.runs[0]["findings"]
     assert (found["code"], found["reproducer"]["verified"]) == (code, True)
     script = project.path / found["reproducer"]["path"]

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 import torch
-from loaders import Numbers
+from loaders import MIB, Blocks, Numbers
 
 from pytest_dataloader import UsageError
 
@@ -80,6 +80,54 @@ def describes_the_gpu():
         assert torch.accelerator.is_available() and torch.accelerator.device_count() == 1
         torch.accelerator.synchronize()
     return torch.utils.data.DataLoader([facts], batch_size=None, pin_memory=True)
+
+
+class Pinnable:
+    in_thread = None
+
+    def pin_memory(self):
+        self.in_thread = threading.current_thread().daemon
+        return self
+
+
+def test_torchs_pin_thread_runs_and_copies(run):
+    def step(batch):
+        tensor, own = batch
+        return tensor.tolist(), tensor.is_shared(), own.in_thread
+
+    def collate(samples):
+        return samples[0], Pinnable()
+
+    result = run(Numbers(2), "fork", SIMULATE, collate_fn=collate, pin_memory=True, step=step)
+    assert result.ok and result.steps == [([0, 1], False, True), ([1, 2], False, True)]
+
+
+@pytest.mark.parametrize(
+    ("start", "where"), [("fork", "torch's pin thread"), ("main", "the training process")]
+)
+def test_an_error_in_pinning_is_named_and_its_fix_works(run, find, start, where):
+    def expanded(samples):
+        return samples[0].expand(3, 2)
+
+    def mended(samples):
+        return expanded(samples).contiguous()
+
+    found = find("collate-error", Numbers(), start, SIMULATE, collate_fn=expanded, pin_memory=True)
+    assert found.headline == f"pinning a batch raised RuntimeError in {where}"
+    assert ".contiguous()" in found.fixes[0] and found.basis == "predicted"
+    assert run(Numbers(), start, SIMULATE, collate_fn=mended, pin_memory=True).ok
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a GPU")
+def test_the_pin_thread_lowers_the_need_for_shared_memory(run, find):
+    found = find("shm-exhausted", Blocks(), "fork", {"shm": "5M"}, pin_memory=True)
+    assert "no pin thread" in found.notes[0]
+    assert "pin thread" not in find("shm-exhausted", Blocks(), "fork", {"shm": "5M"}).text
+    result = run(Blocks(), "fork", {"shm": "5M", **SIMULATE}, pin_memory=True)
+    assert result.ok and round(result.shm.peak / MIB) == 4
+    # The thread may keep up in this run, and need not in the next.
+    found = find("shm-exhausted", Blocks(), "fork", {"shm": "4M", **SIMULATE}, pin_memory=True)
+    assert "falls behind" in found.notes[0]
 
 
 def test_the_simulated_gpu_can_be_asked_about_itself(run):

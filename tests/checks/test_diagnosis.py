@@ -2,16 +2,16 @@
 
 import pytest
 
-from pytest_dataloader.checks.endings import no_loader
-from pytest_dataloader.checks.judge import cause as diagnose
+from pytest_dataloader.checks.errors.crashes import no_loader
+from pytest_dataloader.checks.registry import cause as diagnose
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.places import ErrorInfo, Place
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.protocol.batches import ShmFull
 from pytest_dataloader.protocol.faults import Failure, ProcessState
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import LoaderInfo, Phase
+from pytest_dataloader.protocol.usage import ShmFull
 
 LIMIT = 2**24
 BUS_ERROR = ProcessState(0, Phase.COLLATE, (4, 5), code=-7, place=Place(0, 0, 1, 0))
@@ -74,4 +74,19 @@ def test_a_clean_trace_has_no_finding():
 
 def test_a_script_with_no_loader_may_have_resumed():
     found = no_loader(trace(finished=True))
-    assert "a checkpoint may have found one that an earlier cell wrote" in found.text
+    assert "resumes from a finished checkpoint has nothing left to train" in found.text
+
+
+@pytest.mark.parametrize("dead", [[0], [1], [0, 1], [1, 0]])
+def test_workers_that_leave_at_a_request_they_cannot_unpickle_have_not_crashed(dead):
+    failures = [failure(Phase.RECEIVE, worker=worker, message="no box") for worker in (0, 1)]
+    crashed = [ProcessState(n, Phase.IDLE, code=1, place=Place(0, 0, 0, n)) for n in dead]
+    found = diagnose(trace(failures=failures, crashed=crashed))
+    assert (found.code, found.worker) == ("sampler-error", None) and "no box" in found.text
+
+
+@pytest.mark.parametrize("later", ["Too many open files", "received 0 items of ancdata"])
+def test_spent_descriptors_have_the_systems_words_whichever_call_met_the_limit(later):
+    first = failure(Phase.SEND, message="could not duplicate a shared memory file descriptor")
+    found = diagnose(trace(failures=[first, failure(Phase.SEND, fetch=1, message=later)]))
+    assert found.code == "open-files-exhausted" and "Too many open files" in found.text

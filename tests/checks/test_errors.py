@@ -98,7 +98,7 @@ def test_dataset_error(find, start):
 
 def test_an_error_that_needs_workers_says_so(find):
     found = find("dataset-error", Numbers(at=3, fault=only_in_workers))
-    assert found.without_workers is False and "does not occur with no workers" in found.text
+    assert found.without_workers is False and "asks get_worker_info()" in found.cause
 
 
 def test_getitems_is_narrowed_to_one_index(find):

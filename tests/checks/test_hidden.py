@@ -5,12 +5,15 @@ import os
 import sys
 import time
 
+import hiding
 import pytest
 import torch
 from loaders import Numbers, share
 from pasting import code_in, editor_fixture, prose_of  # noqa: F401
-from torch.utils.data import IterableDataset, get_worker_info
+from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from pytest_dataloader import scan
 from pytest_dataloader.model.codes import COMPARED
 
 STALL = {"stall": 1}
@@ -85,22 +88,6 @@ class GivesUp(Numbers):
         raise RuntimeError("no luck in 3 tries")
 
 
-class LoopsOnAFlag(Numbers):
-    def __getitem__(self, index):
-        sample = None
-        while sample is None:
-            try:
-                sample = decode(index)
-            except OSError:
-                index += 1
-        return sample
-
-
-def test_a_loop_that_ends_on_a_flag_is_a_retry(run):
-    (caveat,) = run(LoopsOnAFlag, "main", batch_size=4).caveats
-    assert "dataset[5]: OSError: the image is truncated" in caveat
-
-
 class BlankInWorkers(Numbers):
     """Its handle works only in the process that opened it."""
 
@@ -131,13 +118,30 @@ class SkipsInWorkers(IterableDataset):
     [
         (GivesNone, "main", "collate-error"),
         (GivesUp, "fork", "dataset-error"),
-        (BlankInWorkers, "fork", "data-mismatch"),
         (SkipsInWorkers, "fork", "missing-samples"),
     ],
 )
 def test_it_is_named_in_the_finding_that_it_led_to(find, kind, start, code):
-    evidence, _ = find(code, kind, start, batch_size=4).text.split("Fix:", 1)
+    evidence = find(code, kind, start, batch_size=4).text.partition("Fix:")[0]
     assert "OSError: the image is truncated" in evidence and "in decode" in evidence
+
+
+def test_a_cell_fails_where_most_reads_hide_an_error(find, run):
+    found = find("hidden-error", BlankInWorkers, "fork", batch_size=4)
+    assert found.headline.startswith("8 of 8 reads hid an error")
+    assert "dataset[0] gave a stand-in" in found.evidence[0] and "in decode" in found.text
+    assert (found.indices, found.without_workers) == ([0], False)
+    assert run(BlankInWorkers, "main", batch_size=4).findings == []
+    assert find("hidden-error", hiding.Skips(range(9)), "fork").without_workers
+    half = run(hiding.BlankImage(range(6)), "main")
+    assert half.ok and "6 of 12 reads" in half.caveats[0]
+
+
+def test_the_records_in_a_streams_own_batches_all_count(run):
+    result = run(
+        hiding.SkipsAndPacks([1, 2, 3]), "main", {"ignore": "length-mismatch"}, batch_size=None
+    )
+    assert result.ok and "3 of 12 reads" in result.caveats[0]
 
 
 class CallsItself(Numbers):
@@ -211,43 +215,12 @@ def test_with_no_finding_it_is_a_caveat(run, start):
     result = run(TakesTheNext, start, batch_size=4)
     (caveat,) = result.caveats
     assert result.ok and "test_hidden.py:" in caveat
-    assert caveat.endswith("in the read of dataset[5]: OSError: the image is truncated")
+    assert caveat.startswith("hidden-error: 1 of 8 reads hid an error")
+    assert caveat.endswith("dataset[5] gave another record after OSError: the image is truncated")
 
 
 def test_ignoring_the_comparisons_turns_it_off(run):
     assert run(TakesTheNext, "main", {"ignore": COMPARED}).caveats == []
-
-
-class MissesItsCache(Numbers):
-    def __getitem__(self, index):
-        try:
-            return os.stat(f"no such cache/{index}").st_size
-        except FileNotFoundError:
-            return index
-
-
-class TriesItsCacheFirst(Numbers):
-    def __getitem__(self, index):
-        with contextlib.suppress(KeyError):
-            return vars(self)[index]
-        sample = {}
-        for key in ("boxes", "masks"):
-            with contextlib.suppress(AttributeError):
-                sample[key] = getattr(self, key)
-        try:
-            return index, sample
-        except Exception:
-            return None
-
-
-class ReadsToTheEnd(IterableDataset):
-    def __iter__(self):
-        rows = iter(range(8))
-        while True:
-            try:
-                yield next(rows)
-            except StopIteration:
-                return
 
 
 class NeverNeedsItsHandler(Numbers):
@@ -258,14 +231,89 @@ class NeverNeedsItsHandler(Numbers):
             return None
 
 
-@pytest.mark.parametrize(
-    "kind", [MissesItsCache, TriesItsCacheFirst, ReadsToTheEnd, NeverNeedsItsHandler]
-)
-def test_an_error_that_is_no_failed_read_is_nothing(run, kind):
-    result = run(kind, "main", batch_size=4)
+def each_dataset(kinds, bad):
+    return {kind.__name__: DataLoader(kind(bad)) for kind in kinds}
+
+
+def test_a_scan_lists_the_lost_records_of_every_shape():
+    result = scan(each_dataset(hiding.LOSING, [0, 5, 6, 11]), workers=1)
+    listed = {kind.__name__: [] for kind in hiding.LOSING}
+    for each in result.bad:
+        assert (each.code, each.cause) == ("hidden-error", f"OSError: {each.index} is truncated")
+        listed[each.loader].append(each.index)
+    assert listed == {name: [0, 5, 6, 11] for name in listed}
+    assert (result.read, result.complete) == (12 * len(listed), True)
+
+
+def test_an_error_that_loses_no_record_is_nothing(run):
+    assert scan(each_dataset(hiding.HEALTHY, range(12)), workers=1, ignore="odd-sample").bad == []
+    result = run(hiding.RetriesTheSame(range(12)), "main", batch_size=4)
     assert (result.findings, result.caveats) == ([], [])
+
+
+@pytest.mark.parametrize("kind", [hiding.NextWithRetries, hiding.Skips])
+def test_a_scan_resumes_and_can_ignore_them(kind, tmp_path):
+    scan(kind([2, 7]), limit=5, journal=tmp_path / "j")
+    assert [each.index for each in scan(kind([2, 7]), journal=tmp_path / "j").bad] == [2, 7]
+    assert scan(kind([2, 7]), ignore="hidden-error").ok
+
+
+class Photos(Numbers):
+    def __init__(self, folder):
+        super().__init__(12)
+        self.paths = [str(folder / f"{number}.png") for number in range(12)]
+
+    def __getitem__(self, index):
+        try:
+            image = Image.open(self.paths[index]).convert("L")
+        except Exception:
+            return self[index + 1]
+        return image.getpixel((0, 0))
+
+
+def test_a_scan_names_the_bad_file_and_not_the_one_that_replaced_it(tmp_path):
+    photos = Photos(tmp_path)
+    for path in photos.paths:
+        Image.new("L", (2, 2)).save(path)
+    os.truncate(photos.paths[3], 20)
+    os.remove(photos.paths[4])
+    result = scan(photos)
+    assert [each.files for each in result.bad] == [[photos.paths[3]], [photos.paths[4]]]
+    assert result.files == photos.paths[3:5]
+
+
+class Asserts(Numbers):
+    """pytest has rewritten this method, so it cannot be compiled again from its source."""
+
+    def __getitem__(self, index):
+        try:
+            assert index != 5
+        except AssertionError:
+            return None
+        return index
+
+
+def test_a_scan_traces_only_a_read_that_has_raised():
+    tracer = sys.gettrace()
+    result = scan(hiding.TellsItsTracer([5]), each_sample=lambda seen: seen == repr(type(tracer)))
+    assert [(each.index, each.code) for each in result.bad] == [(5, "hidden-error")]
+    assert [each.index for each in scan(Asserts()).bad] == [5]
 
 
 def test_the_cells_own_run_is_not_traced(run):
     result = run(NeverNeedsItsHandler, "fork", step=bool)
     assert set(result.steps) == {sys.gettrace() is None}
+
+
+class FallsBack(Numbers):
+    def __getitem__(self, index):
+        try:
+            row: int = {}[index]
+        except Exception:
+            row: int = abs(index)
+        return row
+
+
+def test_a_fallback_with_an_annotation_is_no_stand_in(run):
+    result = run(FallsBack(), "main")
+    assert result.ok and result.caveats == []

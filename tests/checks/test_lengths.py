@@ -9,7 +9,7 @@ from loaders import Numbers, share
 from pasting import as_list, code_in, editor_fixture, prose_of, values_of  # noqa: F401
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from pytest_dataloader.protocol.job import Script
+from pytest_dataloader.features.script.source import CheckedScript
 
 TWO_EPOCHS = {"epochs": 2}
 ROUNDS_DOWN = """
@@ -122,7 +122,7 @@ def test_a_wrappers_length_is_its_own(find):
 
 def test_a_scripts_loader_is_checked(find, editor):
     module = editor.save(ROUNDS_DOWN + "\n    if __name__ == '__main__':\n        list(build())")
-    find("length-mismatch", Script(module.__file__, ()), "main")
+    find("length-mismatch", CheckedScript(module.__file__, ()), "main")
 
 
 class PacksAtRandom:

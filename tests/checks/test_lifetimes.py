@@ -265,3 +265,24 @@ def test_what_only_a_cut_leaves_is_a_caveat(run):
     result = run(build, "main", {**TWO_EPOCHS, "batches": 2})
     assert result.ok and "cutting the epochs short" in result.caveats[-1]
     assert run(build, "main", TWO_EPOCHS).caveats == []
+
+
+class LeaksBesideAHelper:
+    """The helper of the first pass ends in the second, so the total does not rise."""
+
+    helper = None
+
+    def __iter__(self):
+        subprocess.Popen(["sleep", "60"])
+        if self.helper:
+            self.helper.kill()
+            self.helper.wait()
+        else:
+            self.helper = subprocess.Popen(["tail", "-f", "/dev/null"])
+        yield from range(4)
+
+
+@pytest.mark.slow
+def test_a_helper_that_ends_hides_no_leak(find):
+    found = find("process-leak", range(4), "main", TWO_EPOCHS, sampler=LeaksBesideAHelper())
+    assert "The last epoch left sleep" in found.text

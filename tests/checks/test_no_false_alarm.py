@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import operator
 import random
 import time
 import uuid
@@ -144,16 +145,35 @@ def seed_in_full(worker_id):
     np.random.seed(torch.initial_seed() % 2**32)
 
 
-@pytest.mark.dataloader(start="fork,spawn", spawn="warm", epochs=2, batches=40, workers=[2, 3])
+CUT = ["cut short after 40 batches", "of the stream were read", "not compared to its end"]
+NO_FIELD, OTHER_SAMPLES = "no field identifies a sample", "workers give other samples than main"
+#: Any other loader must pass with every comparison made.
+CAVEATS = {
+    NumberedRandomSamples: [NO_FIELD],
+    OwnSeedOwnSamples: [OTHER_SAMPLES],
+    ShuffleBuffer: [*CUT, NO_FIELD],
+    NumbersItsOwnSamples: [OTHER_SAMPLES],
+    PacksTokens: [OTHER_SAMPLES],
+    EqualShards: ["1 of the 3 workers gave nothing"],
+    Resumes: CUT,
+    DrawsWithReplacement: [*CUT, NO_FIELD],
+    OnlyOneWorkerReads: ["2 of the 3 workers gave nothing"],
+    CyclesItsShard: CUT,
+}
+
+
+@pytest.mark.dataloader(spawn="warm", epochs=2, batches=40, start="fork,spawn", workers=3)
 @pytest.mark.parametrize("kind", [*Rows.__subclasses__(), *Stream.__subclasses__()])
 def test_healthy(dl, kind):
-    assert dl.check(kind(), batch_size=4).batches
+    caveats, expected = dl.check(kind(), batch_size=4).caveats, CAVEATS.get(kind, [])
+    assert len(caveats) == len(expected) and all(map(operator.contains, caveats, expected)), caveats
 
 
 @pytest.mark.dataloader(start="fork,spawn", spawn="warm", epochs=2)
 def test_a_random_collate(dl):
     loader = DataLoader(CountsItsReads(), 4, collate_fn=mix, worker_init_fn=seed_in_full)
-    assert dl.check(loader).batches == 24
+    result = dl.check(loader)
+    assert (result.batches, result.caveats) == (24, [])
 
 
 class RarelySkips(IterableDataset):

@@ -81,9 +81,91 @@ class Lines(IterableDataset):
                 yield from map(int, file)
 
 
-def test_a_stream_names_the_file_that_it_is_in(find, tmp_path):
-    paths = Files(tmp_path, {1: "1\n2\n3\n4\n5\njunk\n"}, many=3).paths
-    assert find("dataset-error", Lines(paths), "main", batch_size=2).files == [paths[1]]
+class Piped(Lines):
+    def lines(self):
+        for path in self.paths:
+            with open(path) as file:
+                yield from file
+
+    def __iter__(self):
+        for line in self.lines():
+            yield int(line)
+
+
+class Shuffled(Piped):
+    def __iter__(self):
+        buffer = []
+        for line in self.lines():
+            buffer.append(line)
+            if len(buffer) > 3:
+                yield int(buffer.pop(0))
+
+
+class ReadsAllFirst(Lines):
+    def __iter__(self):
+        lines = []
+        for path in self.paths:
+            with open(path) as file:
+                lines += file
+        yield from map(int, lines)
+
+
+class ChecksSizes(Lines):
+    def __iter__(self):
+        for number in range(len(self.paths)):
+            if os.path.getsize(self.paths[number]) > 8:
+                raise ValueError("a shard is too long")
+            with open(self.paths[number]) as file:
+                yield from map(int, file)
+
+
+class ChecksInAGenerator(Piped):
+    def lines(self):
+        yield from Lines(self.paths[:1])
+        raise ValueError("the next shard is too long")
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_named"),
+    [
+        (Lines, True),
+        (Piped, True),
+        (ChecksSizes, True),
+        (Shuffled, False),
+        (ReadsAllFirst, False),
+        (ChecksInAGenerator, False),
+    ],
+)
+def test_a_stream_names_the_bad_file_or_none(find, tmp_path, kind, is_named):
+    paths = Files(tmp_path, {1: "1\n2\n3\n4\njunk\n", 2: "1\n2\n3\n4\n"}, many=3).paths
+    wanted = [paths[1]] if is_named else []
+    assert find("dataset-error", kind(paths), "main", batch_size=2).files == wanted
+    assert [each.files for each in pytest_dataloader.scan(kind(paths)).bad] == [wanted]
+
+
+def imread(path):
+    """As OpenCV's does, it opens the file unheard and gives None for a bad one."""
+    return torch.zeros(3) if os.path.exists(path) and os.path.getsize(path) == 1 else None
+
+
+class FromAList(Files):
+    def __getitem__(self, index):
+        return imread(self.paths[index]).float()
+
+
+class FromADict(Files):
+    def __getitem__(self, index):
+        results = {"img_path": self.paths[index], "seg_path": self.paths[0]}
+        results["img"] = imread(results["img_path"])
+        return results["img"].float()
+
+
+@pytest.mark.parametrize("kind", [FromAList, FromADict])
+def test_a_file_that_native_code_reads_is_looked_up(tmp_path, kind):
+    files = kind(tmp_path, {7: "junk"})
+    os.remove(files.paths[9])
+    named = [each.files for each in pytest_dataloader.scan(files).bad]
+    assert named == [[files.paths[7]], [files.paths[9]]]
 
 
 def check_size(sample):

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import recordings
@@ -11,7 +12,7 @@ from recorded_cases import CASES, RUNS
 
 from pytest_dataloader.checks import registry
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.model.codes import CODES, SCANNED
+from pytest_dataloader.model.codes import SCANNED, all_codes
 from pytest_dataloader.model.origins import origin_of
 
 load = functools.cache(recordings.load)
@@ -42,11 +43,6 @@ def is_found(case):
     return found is not None and found.code == case.code and case.says in found.text
 
 
-def name_of(check):
-    function = check.judge if isinstance(check, registry.TraceCheck) else check.compare
-    return function.__name__
-
-
 @each_case
 def test_the_fault_is_found(case):
     found, unused = judged(case.run)
@@ -62,19 +58,30 @@ def test_its_near_miss_is_not_taken_for_it(case):
     assert not unused
 
 
-@pytest.mark.parametrize(
-    "check", [*registry.trace_checks(), *registry.comparing_checks()], ids=name_of
-)
+@pytest.mark.parametrize("check", registry.all_checks(), ids=lambda check: check.find.__name__)
 def test_disabling_a_check_fails_a_case_for_each_of_its_codes(check, monkeypatch):
     passing = [case for case in CASES if case.code in check.codes and is_found(case)]
-    for listing in ("trace_checks", "comparing_checks"):
-        others = [each for each in getattr(registry, listing)() if each is not check]
-        monkeypatch.setattr(registry, listing, others.copy)
+    others = [each for each in registry.all_checks() if each.find is not check.find]
+    monkeypatch.setattr(registry, "all_checks", others.copy)
     assert {case.code for case in passing if not is_found(case)} == set(check.codes)
 
 
+@pytest.mark.parametrize("code", sorted({case.code for case in CASES}))
+def test_the_manual_shows_what_a_recorded_run_prints(code):
+    manual = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
+    section = manual.partition(f"\n### {code}\n")[2].partition("\n#")[0]
+    example = re.search(r"<!-- recorded: (\w+) -->\n```text\n(.*?)\n```", section, re.DOTALL)
+    run = example[1] if example else next(case.run for case in CASES if case.code == code)
+    found, _ = judged(run)
+    printed = re.sub("/project/(checks/)?", "", found.text).partition("\n\nManual: ")[0]
+    wanted = f"its section should show:\n\n<!-- recorded: {run} -->\n```text\n{printed}\n```"
+    assert example and found.link == f"docs/findings.md#{code}", wanted
+    pattern = re.escape(example[2]).replace(r"\.\.\.", ".*?")
+    assert re.fullmatch(pattern, printed, re.DOTALL), wanted
+
+
 def test_every_code_has_a_case():
-    assert {case.code for case in CASES} == set(CODES) - set(SCANNED)
+    assert {case.code for case in CASES} == set(all_codes()) - set(SCANNED)
 
 
 def test_every_run_is_recorded_and_judged():

@@ -34,7 +34,7 @@ def limited(limit, backend):
 @pytest.mark.parametrize("limit", [16, 21, 26, 33, 62, 63, 64, 65, 128])
 def test_whichever_call_meets_the_limit(find, backend, start, limit):
     found = find("open-files-exhausted", Lists(), start, limited(limit, backend), batch_size=None)
-    assert f"its limit of {limit} open files" in found.text
+    assert f"its limit of {limit} open files" in found.text and "Too many open files" in found.text
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -150,7 +150,7 @@ def test_each_fix_for_a_full_dev_shm(run, find, backend, wrap):
 
     settings = {"shm": "50M", "shm_backend": backend}
     text = find("shm-exhausted", source(), settings=settings).text
-    fixes = [eval(f"dict({line})") for line in re.findall(r"- use (.*)", text)]
+    fixes = [eval(f"dict({line})") for line in re.findall(r"- use (.*) \(tried\)", text)]
     size = re.search(r"--shm-size=(\d+m)", text)[1]
     assert len(fixes) == 2
     results = [run(source(**fix), settings=settings, step=firsts) for fix in fixes]

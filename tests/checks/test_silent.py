@@ -179,7 +179,7 @@ def test_the_same_seed_in_every_epoch(run, find, start):
 @pytest.mark.parametrize("source", [Scaled(), Made(scaled)])
 def test_a_global_that_spawn_loses(run, find, monkeypatch, source):
     monkeypatch.setitem(globals(), "SCALE", 3)
-    assert "class attributes" in find("data-mismatch", source, "spawn").text
+    assert find("data-mismatch", source, "spawn").culprits == [f"{__name__}.SCALE"]
     assert run(source, "fork").ok
 
 
@@ -207,7 +207,7 @@ class Logged(Noisy):
         self.path = path
 
     def __len__(self):
-        return 2000
+        return 2400
 
     def __getitem__(self, index):
         with open(self.path, "a") as log:
@@ -220,8 +220,8 @@ def test_extra_runs_are_bounded_and_can_be_turned_off(run, tmp_path):
         run(Logged(tmp_path / name), settings=settings, batch_size=8, worker_init_fn=loaders.reseed)
         return len((tmp_path / name).read_text().splitlines())
 
-    assert reads("off", {"ignore": COMPARED}) == 2000
-    assert 2000 < reads("on", {}) < 2600
+    assert reads("off", {"ignore": COMPARED}) == 2400
+    assert 2400 < reads("on", {}) < 3300
 
 
 def test_a_healthy_loader_starts_its_spawn_workers_once(run, tmp_path, monkeypatch):

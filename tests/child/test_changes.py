@@ -4,7 +4,6 @@ import atexit
 import logging
 import multiprocessing
 import os
-import pkgutil
 import re
 import subprocess
 import sys
@@ -20,14 +19,6 @@ from torch.utils.data import DataLoader
 
 import pytest_dataloader
 from pytest_dataloader import UsageError
-from pytest_dataloader.model.changes import CHANGES
-
-
-def test_each_row_of_the_table_has_its_code_and_its_test():
-    text = "".join(file.read_text() for file in Path(__file__).parents[1].rglob("test_*.py"))
-    tests = {*re.findall(r"def (test_\w+)", text), *aimed.LOADERS}
-    assert [change.test for change in CHANGES if change.test not in tests] == []
-    assert all(pkgutil.resolve_name(f"pytest_dataloader.{each.made_by}") for each in CHANGES)
 
 
 def test_a_start_method_that_the_test_chose_stands(project):

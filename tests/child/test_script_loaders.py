@@ -102,29 +102,31 @@ def test_a_fault_in_validation_is_found(dl, script):
 
 @pytest.mark.dataloader(batches=3)
 @pytest.mark.parametrize(
-    "saving",
+    ("sending", "deed"),
     [
-        "torch.save(1, 'model')",
-        "save(1, 'model')",
-        "open('model', 'w').close()",
-        "os.remove('model')",
-        "os.system('rm model')",
-        "open('new', 'x').close(); os.replace('new', 'model')",
+        ("os.system('touch sent')", "run a command"),
+        ("subprocess.run(['touch', 'sent'])", "run a command"),
+        ("socket.create_connection(server.getsockname()); open('sent', 'w')", "open a connection"),
     ],
 )
-def test_nothing_is_saved_after_a_cut(dl, script, project, saving):
+@pytest.mark.dataloader(writes="keep")
+def test_nothing_is_sent_after_a_cut(dl, script, project, sending, deed):
     body = f"""
-    from torch import save
-    val = DataLoader(range(3))
+    import socket, subprocess
+    val, server = DataLoader(range(3)), socket.create_server(("127.0.0.1", 0))
     for batch in DataLoader(Numbers(100), num_workers=1):
         pass
-    open("log", "a").close()
-    {saving}
+    torch.save(1, "model")
+    {sending}
+    list(DataLoader(range(3)))
     """
-    model = project.write("trained for a week", "model")
-    caveats = dl.script(script(body)).caveats
-    assert model.read_text() == "trained for a week" and (project.path / "log").exists()
-    assert "train.py:9 was not reached" in caveats[0]
+    result = dl.script(script(body))
+    assert (project.path / "model").exists() and not (project.path / "sent").exists()
+    assert "train.py:9 was not reached" in result.caveats[0]
+    assert result.stopped == (
+        f"the script was stopped at train.py:13, where it would {deed}; "
+        "it never built the loader at train.py:14"
+    )
 
 
 @pytest.mark.dataloader(batches=3)

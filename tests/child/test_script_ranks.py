@@ -43,14 +43,15 @@ def test_healthy_ranks_run_to_the_end(train, launcher):
     result = train("--workers=1", launcher=launcher)
     assert (result.world_size, result.caveats) == (2, [])
     assert [each.batches for each in result.loaders] == [1, 16]
-    assert os.path.exists("model.pt") and os.path.exists("published") == (launcher != "torchrun")
+    assert result.dropped == ["model.pt", "published"][: 1 if launcher == "torchrun" else 2]
+    assert os.listdir() == []
 
 
 @pytest.mark.dataloader(start="main", batches=3, epochs=2)
 @pytest.mark.parametrize("launcher", ALL_LAUNCHERS)
 def test_no_process_saves_a_model_that_was_cut_short(train, launcher):
     result = train(launcher=launcher)
-    assert "stopped where it would change" in result.caveats[0] and result.batches == 7
+    assert (result.batches, result.dropped) == (7, ["model.pt"])
     assert os.listdir() == []
 
 

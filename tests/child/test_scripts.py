@@ -37,9 +37,10 @@ def script(tmp_path):
 def test_a_healthy_script_is_stopped_after_its_batches(dl, script, tmp_path):
     result = dl.script(*script("Numbers(10**6)"))
     assert (result.batches, result.caveats) == (5, ["cut short after 5 batches"])
-    assert not (tmp_path / "log.model").exists()
+    assert not (tmp_path / "log.model").exists() and str(tmp_path / "log.model") in result.dropped
 
 
+@pytest.mark.dataloader(writes="keep")
 def test_a_script_with_no_guard_does_not_multiply(dl, script, tmp_path):
     with dl.finds("missing-main-guard", match=r"train.py:14", only="spawn"):
         dl.script(*script("Numbers()", ending="main()"))

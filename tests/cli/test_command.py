@@ -77,7 +77,7 @@ def test_script_passes_its_arguments_on(command, project):
 
 def test_size_finds_what_fits(command):
     options = "--start=fork", "--shm=36M", "--ranks=2", "--workers=1,2", "--prefetch=1,2"
-    options += "--trainer=fork", "--batches=12"
+    options += "--trainer=fork", "--batches=12", "--epochs=1"
     result = command("size", "pkg.data:blocks", "--json", *options)
     sizing = json.loads(result.stdout.str())
     rows = {(row["workers"], row["prefetch"]): row for row in sizing["options"]}
@@ -99,7 +99,7 @@ def test_size_when_nothing_fits(command):
         "size", "pkg.data:blocks", "--start=fork", "--shm=7M", "--workers=1", "--prefetch=1"
     )
     result.stdout.fnmatch_lines(
-        ["*- num_workers=0, with*", "*- batch_size=2,*", "*4, 1048576] uint8"]
+        ["*- num_workers=0, with*", "*- batch_size=1,*", "*4, 1048576] uint8"]
     )
 
 
@@ -212,4 +212,6 @@ def test_cells_side_by_side_end_with_their_command(project, ending):
     deadline = time.monotonic() + 15
     while any(is_alive(each.pid) for each in started) and time.monotonic() < deadline:
         time.sleep(0.05)
+    # A command that ignored the signal would end too, once its cells had stalled.
+    assert running.returncode in (-ending, 128 + ending)
     assert len(started) >= 6 and not any(is_alive(each.pid) for each in started)

@@ -1,25 +1,32 @@
 """`watch` runs a command as it is, and diagnoses a failure of its loaders when that comes."""
 
+import contextlib
+import faulthandler
 import json
 import os
 import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 from loaders import MIB
 
 from pytest_dataloader.checks.trace import Trace
+from pytest_dataloader.features.watch import monitor
+from pytest_dataloader.features.watch import run as verdict
+from pytest_dataloader.features.watch.messages import Watch
+from pytest_dataloader.features.watch.monitor import WatchedProcess
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.places import ErrorInfo, Place
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.protocol.batches import Batch
-from pytest_dataloader.protocol.channel import Channel
+from pytest_dataloader.protocol import descendants, signals
+from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.faults import Failure
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.progress import LoaderInfo, Note, PassDone, Phase
-from pytest_dataloader.watching.seat import WatchedSeat
+from pytest_dataloader.protocol.progress import LoaderInfo, PassDone, Phase, Received
+from pytest_dataloader.protocol.usage import Batch
 
 slow = pytest.mark.slow
 WATCH = [sys.executable, "-m", "pytest_dataloader", "watch"]
@@ -93,6 +100,20 @@ def test_a_late_error_is_named_and_a_caught_one_is_not(project, script, monkeypa
     assert [each["indices"] for each in run["findings"]] == [[1500]]
 
 
+FORKS = """
+    if not (pid := os.fork()):
+        list(DataLoader(Numbers()))
+        os._exit(0)
+    os.waitpid(pid, 0)
+"""
+
+
+def test_a_plain_fork_that_loads_and_exits_with_0_has_not_failed(script):
+    done = watch("--", *script(FORKS))
+    assert done.returncode == 0 and "8 batches" in done.stderr
+    assert "unknown status" not in done.stderr
+
+
 FAILURES = {
     "prefetched": (
         "for _ in DataLoader(Numbers(at=1, fault=missing), num_workers=1): time.sleep(1); [][0]",
@@ -101,6 +122,12 @@ FAILURES = {
     "caught long ago": (
         "with contextlib.suppress(OSError): list(DataLoader(Numbers(at=1, fault=missing)))\n"
         "    list(DataLoader(Numbers(), num_workers=1)), [][0]",
+        "loading is not at fault: the training process raised IndexError",
+    ),
+    "crash caught long ago": (
+        "with contextlib.suppress(RuntimeError):\n"
+        "        list(DataLoader(Numbers(at=1, fault=segfault), num_workers=1))\n"
+        "    import gc; gc.collect(); list(DataLoader(Numbers())), [][0]",
         "loading is not at fault: the training process raised IndexError",
     ),
     "replaced": (
@@ -116,6 +143,16 @@ FAILURES = {
         "list(DataLoader(Numbers(at=5, fault=missing), num_workers=1, "
         "multiprocessing_context='spawn'))",
         "dataset-error: dataset[5]",
+    ),
+    "lambda": (
+        "list(DataLoader(Numbers(), collate_fn=lambda rows: rows, num_workers=1, "
+        "multiprocessing_context='spawn'))",
+        "unpicklable-callable: collate_fn cannot be pickled",
+    ),
+    "exit after the error": (
+        "try: list(DataLoader(Numbers(at=1, fault=missing), num_workers=1))\n"
+        "    except OSError: sys.exit(1)",
+        "dataset[1] raised FileNotFoundError",
     ),
 }
 
@@ -138,6 +175,10 @@ def test_a_full_shm_is_sized(script, can_mount):
 
 
 WAITS = """
+    with contextlib.suppress(OSError):
+        list(DataLoader(Numbers(at=1, fault=missing)))
+    time.sleep(3)
+
     def wait():
         while not os.path.exists("go"):
             time.sleep(0.05)
@@ -147,6 +188,40 @@ WAITS = """
         pass
     time.sleep(3)
 """
+
+
+def test_a_wait_for_a_batch_is_a_hang_and_the_commands_own_code_is_not(tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(monitor, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    folder, plan = str(tmp_path), Plan(Cell("watch", "fork"), Settings(stall=10), program=Watch())
+    (tmp_path / "registered").mkdir()
+    # This process plays the trainer, and answers the monitor's request for its stack.
+    channel = Channel(folder, descendants.register(folder))
+    channel.emit(descendants.Member(since=0.0, trains=True))
+    channel.emit(LoaderInfo())
+    slot = channel.claim(TRAINER)
+    slot.pid, slot.worker = os.getpid(), -1
+    watching = monitor.WatchMonitor(folder, plan)
+
+    def told_within(seconds):
+        told = []
+        for _ in range(seconds):
+            clock.now += 1
+            told += [verdict.finding_of(trace).text for trace in watching.look(has_ended=False)]
+        return told
+
+    with open(channel.own_path("stack-0"), "w") as stack, contextlib.closing(watching):
+        signals.answer_with_stack(signals.DUMP_STACK, stack.fileno())
+        try:
+            slot.enter(Phase.CALLBACK)
+            assert told_within(30) == []
+            slot.enter(Phase.FETCH)
+            slot.note_index(0, 3)
+            assert told_within(9) == []
+            (text,) = told_within(30)
+        finally:
+            faulthandler.unregister(signals.DUMP_STACK)
+    assert text.startswith("hang") and "stuck reading dataset[3]" in text
 
 
 @slow
@@ -184,16 +259,16 @@ def test_ranks_under_torchrun(project, fault, words):
 def test_what_is_kept_does_not_grow(tmp_path):
     writer = Channel(str(tmp_path), os.getpid())
     plan = Plan(Cell("watch", "fork"), Settings())
-    seat = WatchedSeat(Channel(str(tmp_path), os.getpid()), Trace(plan))
+    process = WatchedProcess(Channel(str(tmp_path), os.getpid()), Trace(plan))
     for number in range(3000):
         place = Place(number)
         caught = Failure(Phase.FETCH, ErrorInfo("KeyError", "caught"), place)
-        events = [LoaderInfo(number), caught, Batch(place), Note("batch_from", number)]
+        events = [LoaderInfo(number), caught, Batch(place), Received(number)]
         for event in [*events, PassDone(number, 0, 1, False)]:
             writer.emit(event)
         if number % 100 == 99:
-            seat.read()
-    trace = seat.trace
-    assert seat.batches == 3000 and trace.failures == []
+            process.read()
+    trace = process.trace
+    assert process.batches == 3000 and trace.failures == []
     assert max(map(len, (trace.loaders, trace.passes, trace.batches_from))) < 100
     assert 512 * os.stat(writer.own_path("events")).st_blocks < MIB // 4

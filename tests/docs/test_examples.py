@@ -41,6 +41,7 @@ def output_of(command, folder):
     # With CI set, pytest prints whole messages in its short summary.
     skipped = ("CI", "BUILD_NUMBER", "PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER", "FORCE_COLOR")
     environment = {name: value for name, value in os.environ.items() if name not in skipped}
+    environment |= {"PYTHONPATH": str(ROOT / "tests"), "PYTEST_PLUGINS": "started_by_tests"}
     return subprocess.run(
         [sys.executable, "-m", program.replace("-", "_"), *arguments],
         cwd=folder,
@@ -65,7 +66,11 @@ def assert_shows(page, printed):
 @pytest.mark.skipif(sys.platform != "linux", reason="the pages show Linux's output")
 @pytest.mark.parametrize(
     ("page", "commands"),
-    [pytest.param("docs/tutorial.md", 3, marks=pytest.mark.slow), ("README.md", 1)],
+    [
+        pytest.param("docs/tutorial.md", 3, marks=pytest.mark.slow),
+        pytest.param("docs/extending.md", 3, marks=pytest.mark.slow),
+        ("README.md", 1),
+    ],
 )
 def test_the_output_is_real(tmp_path, page, commands):
     # From Python 3.14 the default has a fourth cell.

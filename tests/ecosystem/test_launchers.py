@@ -85,7 +85,9 @@ def test_a_healthy_lightning_script(lightning, strategy):
 
 @pytest.mark.dataloader(batches=3)
 def test_lightning_saves_no_checkpoint_after_a_cut(lightning, project):
-    assert "cut short after 3 batches" in lightning("none").caveats
+    result = lightning("none")
+    assert "cut short after 3 batches" in result.caveats
+    assert any(path.endswith(".ckpt") for path in result.dropped)
     assert list(project.path.rglob("*.ckpt")) == []
 
 

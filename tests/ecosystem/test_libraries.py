@@ -7,7 +7,7 @@ import torch
 from loaders import Blocks
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from pytest_dataloader import UsageError
+from pytest_dataloader import UsageError, scan
 
 pytestmark = pytest.mark.dataloader(start="main,fork,spawn", spawn="warm", workers=3)
 
@@ -38,6 +38,25 @@ def test_torchdata(dl):
 def test_webdataset(dl):
     webdataset = pytest.importorskip("webdataset")
     assert_varied(dl, webdataset.WebLoader(Crewed(), batch_size=None).map(abs))
+
+
+@pytest.mark.dataloader(start="main")
+def test_the_records_that_a_webdataset_handler_drops_are_named(dl, tmp_path):
+    webdataset = pytest.importorskip("webdataset")
+    shards = [str(tmp_path / f"{number}.tar") for number in range(3)]
+    for number, shard in enumerate(shards):
+        with webdataset.TarWriter(shard, encoder=False) as writer:
+            for row in range(4):
+                label = b"junk" if (number, row) == (1, 2) else b"%d" % (4 * number + row)
+                writer.write({"__key__": f"{number}-{row}", "cls": label})
+
+    def build():
+        rows = webdataset.WebDataset(shards, shardshuffle=False).shuffle(100, seed=0)
+        return rows.decode(handler=webdataset.ignore_and_continue).to_tuple("cls")
+
+    assert "1 of 12 reads hid an error" in dl.check(build, batch_size=4).caveats[0]
+    (bad,) = scan(build).bad
+    assert (bad.code, bad.files) == ("hidden-error", [shards[1]])
 
 
 @pytest.mark.slow

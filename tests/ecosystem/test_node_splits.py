@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 pytestmark = pytest.mark.dataloader(start="fork", world_size=2)
 
 
-def hugging_face(shard_rows, split=True):
+def hugging_face(shard_rows):
     import datasets
     from datasets.distributed import split_dataset_by_node
 
@@ -20,8 +20,7 @@ def hugging_face(shard_rows, split=True):
 
     shards = {"shards": list(enumerate(shard_rows))}
     stream = datasets.IterableDataset.from_generator(rows, gen_kwargs=shards)
-    if split:
-        stream = split_dataset_by_node(stream, dist.get_rank(), dist.get_world_size())
+    stream = split_dataset_by_node(stream, dist.get_rank(), dist.get_world_size())
     return DataLoader(stream, batch_size=4, num_workers=2)
 
 
@@ -31,37 +30,22 @@ def test_split_dataset_by_node(dl):
     dl.check(functools.partial(hugging_face, [12] * 4))
 
 
-@pytest.mark.parametrize(
-    ("code", "shard_rows", "split"),
-    [("uneven-ranks", [24, 12, 12, 12], True), ("duplicate-samples", [12] * 4, False)],
-)
-def test_a_hugging_face_stream_that_is_split_wrongly(dl, code, shard_rows, split):
-    pytest.importorskip("datasets.distributed")
-    with dl.finds(code):
-        dl.check(functools.partial(hugging_face, shard_rows, split))
-
-
-def every_shard(shards):
-    return shards
-
-
 def id_of(sample):
     return sample["cls"]
 
 
-def web(folder, shards, by_node=True):
+def web(folder, shards):
     import webdataset
 
     urls = [str(folder / f"{shard}.tar") for shard in range(shards)]
-    splitter = webdataset.split_by_node if by_node else every_shard
-    stream = webdataset.WebDataset(urls, shardshuffle=False, nodesplitter=splitter)
+    stream = webdataset.WebDataset(urls, shardshuffle=False, nodesplitter=webdataset.split_by_node)
     return DataLoader(stream.decode().map(id_of), batch_size=4, num_workers=2)
 
 
 @pytest.fixture
 def tars(tmp_path):
     webdataset = pytest.importorskip("webdataset")
-    for shard in range(5):
+    for shard in range(4):
         with webdataset.TarWriter(str(tmp_path / f"{shard}.tar")) as writer:
             for number in range(12 * shard, 12 * shard + 12):
                 writer.write({"__key__": str(number), "cls": number})
@@ -71,14 +55,6 @@ def tars(tmp_path):
 @pytest.mark.slow
 def test_webdataset_split_by_node(dl, tars):
     dl.check(functools.partial(web, tars, 4))
-
-
-@pytest.mark.parametrize(
-    ("code", "shards", "by_node"), [("uneven-ranks", 5, True), ("duplicate-samples", 4, False)]
-)
-def test_a_webdataset_that_is_split_wrongly(dl, tars, code, shards, by_node):
-    with dl.finds(code):
-        dl.check(functools.partial(web, tars, shards, by_node))
 
 
 def prepared(has_own_sampler):

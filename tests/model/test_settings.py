@@ -84,3 +84,18 @@ def test_a_forgotten_unit_gets_a_hint(name, value):
 
 def test_every_setting_has_an_option():
     assert list(HELP) == list(DECLARED)
+
+
+@pytest.mark.parametrize(
+    ("name", "typed"),
+    [("workers", "1,000"), ("workers", ["1,200"]), ("prefetch", "2 1,024"), ("resume", "5,1,050")],
+)
+def test_digits_in_groups_are_not_taken_for_a_list(name, typed):
+    with pytest.raises(UsageError, match="is ambiguous"):
+        Settings().updated({name: typed})
+
+
+def test_a_list_that_cannot_be_one_number_is_read():
+    made = Settings().updated({"workers": "0,128", "prefetch": "1,2,100", "resume": "3,100"})
+    assert (made.workers, made.prefetch, made.resume) == ((0, 128), (1, 2, 100), (3, 100))
+    assert Settings().updated({"workers": "1, 200"}).workers == (1, 200)

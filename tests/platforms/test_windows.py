@@ -121,7 +121,8 @@ def test_a_script_with_no_main_guard(command, tmp_path):
     (tmp_path / "train.py").write_text(
         "import torch\nfor batch in torch.utils.data.DataLoader(range(8), num_workers=1):\n  pass"
     )
-    runs = json.loads(command("script", "--json", "train.py").stdout)["runs"]
+    assert "set writes=keep" in command("script", "train.py").stderr
+    runs = json.loads(command("script", "--json", "--writes=keep", "train.py").stdout)["runs"]
     codes = {run["cell"]["id"]: [found["code"] for found in run["findings"]] for run in runs}
     assert codes == {"main": [], "spawn": ["missing-main-guard"]}
 

@@ -1,13 +1,16 @@
 """Output settings as people type them, in each kind of file, and reports that must not be lost."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.plugin.options import Configured
+from pytest_dataloader.report import data, html
 from pytest_dataloader.system.shm import tmpfs
 
+STORED = Path(__file__).parents[1] / "stored" / "schema-1.json"
 FILES = {
     "pytest.ini": "[pytest]",
     "tox.ini": "[pytest]",
@@ -63,6 +66,7 @@ def test_a_path_means_the_same_in_every_file(configure, pytester, file, value, n
         ("dl_repro = true", "dl_repro: .* is not a path"),
         ("dl_html = 1", "dl_html: .* is not a path"),
         ('dl_json = ["a.json", "b.json"]', "dl_json: .* is a list"),
+        ('dl_workers = "1,000"', "dl_workers: .* is ambiguous"),
         ("dl_shm = 256", "dl_shm: .* has no unit.* Write 256M"),
         ("dl_cuda = true", "dl_cuda: .* is not a CUDA mode"),
         ('dl_json = "r"\ndl_html = "./r"', "dl_json and dl_html both name"),
@@ -129,6 +133,7 @@ def test_an_option_replaces_the_key_or_turns_it_off(configure, pytester):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
+        (["--dl-workers=1,000"], "is ambiguous"),
         (["--dl-json="], "is empty"),
         (["--dl-json=-"], "/dev/stdout"),
         (["--dl-json=out/"], "names a folder"),
@@ -140,6 +145,8 @@ def test_an_option_replaces_the_key_or_turns_it_off(configure, pytester):
         (["--dl-repro=new/" + "é" * 150], "too long"),
         (["--dl-html=" + "x/" * 3000 + "r.html"], "too long"),
         (["--dl-repro=pytest.ini"], "is a file"),
+        (["--dl-json=pytest.ini"], "is not a JSON report"),
+        (["--dl-html=pytest.ini"], "is not an HTML report"),
         (["--dl-json=r", "--dl-repro=r"], "--dl-json and --dl-repro both name"),
         (["--dl-json=r", "--dl-html=r/r.html"], "needs as a folder"),
         (["--dl-json=r", "--junitxml=r"], "--junitxml and --dl-json both name"),
@@ -165,14 +172,24 @@ def test_a_bad_option_is_refused(configure, options, words):
 )
 def test_a_session_that_runs_no_test_keeps_the_reports(pytester, options):
     pytester.makepyfile("def test_it(): pass")
-    reports = [pytester.makefile(kind, r="stored") for kind in (".json", ".html")]
+    reports = {pytester.path / "r.json": STORED.read_text()}
+    reports[pytester.path / "r.html"] = html.page(data.read(STORED))
+    for report, text in reports.items():
+        report.write_text(text)
     pytester.runpytest_inprocess("--dl-json=r.json", "--dl-html=r.html", *options.split())
-    assert [report.read_text() for report in reports] == ["stored", "stored"]
+    assert {report: report.read_text() for report in reports} == reports
+
+
+def test_a_file_that_a_test_makes_is_not_replaced(pytester):
+    pytester.makepyfile("import pathlib\ndef test_it(): pathlib.Path('r.json').write_text('[1]')")
+    result = pytester.runpytest_inprocess("--dl-json=r.json")
+    result.stdout.fnmatch_lines(["could not write *r.json: it exists, and is not a JSON report*"])
+    assert result.ret != 0 and (pytester.path / "r.json").read_text() == "[1]"
 
 
 def test_tests_that_check_no_loader_leave_no_stale_verdict(pytester):
     pytester.makepyfile("def test_it(): pass")
-    report = pytester.makefile(".json", r="stored")
+    report = pytester.makefile(".json", r=STORED.read_text())
     pytester.runpytest_inprocess("--dl-json=r.json")
     assert json.loads(report.read_text())["runs"] == []
 

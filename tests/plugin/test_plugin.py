@@ -48,14 +48,14 @@ def test_a_mixed_suite(project, options):
             "test_it.py::TestData::test_loads[[]2]  (shm limit 4 MiB per rank, 2 ranks, *)",
             "  main  dataset-error",
             "  fork  dataset-error  peak *",
-            "2 tests passed in 4 runs, highest peak * per rank (-v lists each)",
+            "4 loader runs ended as expected, highest peak * per rank (-v lists each)",
             "a marker overrides --dl-shm=8M in 1 test",
         ]
     )
     for words in (
         "in worker 1 (fork, 2 workers, ",
         "It fails with no workers too",
-        "Debug it in this process: pytest 'test_it.py::TestData::test_loads[main-2]' --pdb",
+        "Debug it in this process:\n    pytest 'test_it.py::TestData::test_loads[main-2]' --pdb",
     ):
         assert words in result.stdout.str()
     assert "The same as" not in (project.path / "j.xml").read_text() + str(project.runs)

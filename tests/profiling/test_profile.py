@@ -8,7 +8,7 @@ import profiled
 import pytest
 
 from pytest_dataloader.cli import main
-from pytest_dataloader.report.profiles import ONE_THREAD
+from pytest_dataloader.features.profile.wording import ONE_THREAD
 from pytest_dataloader.system import cgroups
 
 slow = pytest.mark.slow
@@ -37,6 +37,14 @@ def profile(name, *options, code=0, **variables):
 def test_a_planted_bottleneck_is_named(name):
     made = profile(name, "--workers=1")
     assert made["bottleneck"] == name.replace("_", "-")
+
+
+@slow
+@pytest.mark.parametrize("name", ["persistent", "reusing"])
+def test_workers_that_are_kept_are_not_charged_to_each_epoch(name):
+    made = profile(name, "--workers=1")
+    assert made["split"]["start_up"] == 0 and made["bottleneck"] != "start-up"
+    assert not made["persist"]
 
 
 def test_a_loader_that_waits_gets_more_workers_and_its_line(tmp_path):

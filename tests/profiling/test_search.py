@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_dataloader.child.trainer.profile.passes import TimedPass, mean_wait, wants_another
-from pytest_dataloader.child.trainer.profile.search import Search
-from pytest_dataloader.protocol.timings import Room
+from pytest_dataloader.features.profile.child.search import Search
+from pytest_dataloader.features.profile.child.stopwatch import TimedPass, mean_wait, wants_another
+from pytest_dataloader.features.profile.messages import Room
 
 ROOMY = Room(10**9, 10**9, shm_base=3, batch=1, trainer_memory=0, worker_memory=1)
 
@@ -88,13 +88,12 @@ def test_a_queue_hides_a_slow_batch_for_as_long_as_it_lasts():
     assert [10 * mean_wait(gaps, depth, step=1) for depth in (1, 2, 8)] == [4, 3, 0]
 
 
-def test_start_up_is_spread_over_the_epoch_unless_workers_persist():
+def test_start_up_is_spread_over_the_epoch():
     arrivals = [3 + 0.5 * number for number in range(1, 11)]
     cut = TimedPass(workers=1, depth=2, arrivals=arrivals, ended=arrivals[-1], is_whole=False)
     assert cut.start_up == 3
-    assert cut.seconds_per_batch(100, persistent=False) == pytest.approx(0.53)
-    assert cut.seconds_per_batch(100, persistent=True) == pytest.approx(0.5)
-    assert cut.seconds_per_batch(None, persistent=False) == 0.5
+    assert cut.seconds_per_batch(100) == pytest.approx(0.53)
+    assert cut.seconds_per_batch(None) == 0.5
 
 
 def cut_short(gaps):
@@ -105,8 +104,8 @@ def cut_short(gaps):
 def test_a_stall_counts_once_in_an_epoch_unless_it_was_seen_to_recur():
     quick = [0.01] * 49
     once, twice = cut_short([*quick, 1, *quick, 0.01]), cut_short([*quick, 1, *quick, 1])
-    assert 1000 * once.seconds_per_batch(1000, persistent=False) == pytest.approx(11, rel=0.02)
-    assert 1000 * twice.seconds_per_batch(1000, persistent=False) == pytest.approx(30, rel=0.02)
+    assert 1000 * once.seconds_per_batch(1000) == pytest.approx(11, rel=0.02)
+    assert 1000 * twice.seconds_per_batch(1000) == pytest.approx(30, rel=0.02)
 
 
 @pytest.mark.parametrize(

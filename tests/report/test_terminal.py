@@ -45,7 +45,7 @@ def test_failures_come_first_and_passes_are_folded():
         "  main   ok    peak 2 MiB",
         "  - [spawn] caveat: thin",
         "",
-        "2 tests passed in 2 runs, 1 with an expected finding, 1 confirmed by the referee, "
+        "2 loader runs ended as expected, 1 with an expected finding, 1 confirmed by the referee, "
         "highest peak 2 MiB (-v lists each)",
     ]
     assert table(*reversed(runs)) == table(*runs)

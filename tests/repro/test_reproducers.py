@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_dataloader.repro import layout, privacy
-from pytest_dataloader.repro.shrink import minimal
+from pytest_dataloader.features.repro import layout
+from pytest_dataloader.features.repro.shrink import minimal
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 slow = pytest.mark.slow
@@ -38,33 +38,6 @@ def test_the_shrinkers_result_holds_and_is_minimal_for_any_predicate(length, see
 @given(st.text(st.sampled_from("\"'\\{}ax")))
 def test_any_message_stays_inside_the_docstring(text):
     assert eval(layout.docstring([text])) == f"{text}\n"
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        'db_password = "swordfish"',
-        'connect(api_key="swordfish")',
-        'settings = {"token": "swordfish"}',
-        'def f(secret="swordfish"): pass',
-        'url = "s3://me:swordfish@bucket/key"',
-        'url = f"https://example.org/{x}?sig=swordfish"',
-        'x = "hf_swordfish0123456789abcdef"',
-        "x = 1  # from the variable: swordfish-env",
-    ],
-)
-def test_credentials_are_replaced(monkeypatch, line):
-    monkeypatch.setenv("SERVICE_TOKEN", "swordfish-env")
-    cleaned = privacy.clean_source(line)
-    assert "swordfish" not in cleaned and compile(cleaned, "script", "exec")
-
-
-def test_ordinary_strings_stay_and_home_paths_keep_working(monkeypatch):
-    monkeypatch.setenv("HOME", "/home/someone")
-    plain = 'pad_token = "[PAD]"\nkey = "image"\nsort(key=length_of)\n'
-    assert privacy.clean_source(plain) == plain
-    cleaned = privacy.clean_source("'/home/someone/data'")
-    assert "someone" not in cleaned and eval(cleaned, {"os": os}) == "/home/someone/data"
 
 
 def reproducers(project, source, *options):

@@ -34,7 +34,10 @@ def first_rank(command):
 def test_nothing_is_left(project, tmp_path_factory, name, victim):
     tag, temp = uuid.uuid4().hex, tmp_path_factory.mktemp("t")
     words = [*COMMANDS[name], "--fault=hang", "--workers=1"]
+    # A checked script's writes are dropped, unless they go to a cache folder.
+    marks = tmp_path_factory.mktemp("m")
     variables = {**os.environ, "TAG": tag, "TMPDIR": str(temp)}
+    variables |= {"MARKS": str(marks), "XDG_CACHE_HOME": str(marks)}
     command = psutil.Popen(
         [sys.executable, "-m", "pytest_dataloader", *words],
         env=variables,
@@ -42,9 +45,9 @@ def test_nothing_is_left(project, tmp_path_factory, name, victim):
         stderr=subprocess.STDOUT,
         text=True,
     )
-    assert wait_until((project.path / "begun").exists)
+    assert wait_until((marks / "begun").exists)
     # The runs that explain a finding then meet no hang.
-    (project.path / "mended").touch()
+    (marks / "mended").touch()
     rank = first_rank(command)
     {"command": command, "torchrun": rank.parent(), "rank": rank}[victim].kill()
     output, _ = command.communicate(timeout=300)

@@ -183,6 +183,58 @@ def test_several_loaders_with_their_own_keys_and_init():
     assert result.total == 23
 
 
+class Cuts:
+    """It prints, and compares, as its length."""
+
+    def __init__(self, ids):
+        self.ids = ids
+
+    def __repr__(self):
+        return f"Cuts(len={len(self.ids)})"
+
+    def __eq__(self, other):
+        return len(self.ids) == len(other.ids)
+
+    def __hash__(self):
+        return len(self.ids)
+
+
+class ByGroup(Dataset):
+    def __getitem__(self, key):
+        assert 33 not in getattr(key, "ids", key)
+        return 1
+
+
+def refilled(key, ids):
+    for start in range(0, 80, 4):
+        ids[:] = range(start, start + 4)
+        yield key
+
+
+def test_keys_that_look_alike_are_all_read_in_one_order():
+    keys = [Cuts(set(range(start, start + 4))) for start in range(0, 80, 4)]
+    first, second = (
+        scan(DataLoader(ByGroup(), sampler=order, batch_size=None))
+        for order in (keys, [*keys[::-1], Cuts({0, 1, 2, 3})])
+    )
+    assert (first.read, second.read, len(first.bad)) == (20, 20, 1)
+    assert first.bad == second.bad and first.bad[0].index.startswith("Cuts(len=4) (key ")
+
+
+def test_keys_that_show_no_content_are_all_read():
+    keys = [object() for _ in range(9)]
+    loader = DataLoader(dict.fromkeys(keys[1:], 1), sampler=keys, batch_size=None)
+    assert len(scan(loader).bad) == 1
+
+
+def test_a_sampler_that_refills_one_key():
+    ids = []
+    result = scan(DataLoader(ByGroup(), sampler=refilled(ids, ids), batch_size=None))
+    assert (result.read, listed(result)) == (20, [((32, 33, 34, 35), "dataset-error")])
+    with pytest.raises(UsageError, match="changes one Cuts"):
+        scan(DataLoader(ByGroup(), sampler=refilled(Cuts(ids), ids), batch_size=None))
+
+
 def test_a_file_that_readers_inherit_spoils_no_sample(tmp_path):
     (tmp_path / "rows").write_bytes(numpy.arange(20_000, dtype="<u4").tobytes())
 

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_dataloader import UsageError
-from pytest_dataloader.child.trainer.factory_arguments import converted
+from pytest_dataloader.child.trainer.targets import converted_argument
 from pytest_dataloader.cli import main
-from pytest_dataloader.scanning import options
+from pytest_dataloader.features.scan import options
 from pytest_dataloader.system import cgroups
 
 COMMAND = [sys.executable, "-m", "pytest_dataloader"]
@@ -113,6 +113,7 @@ def test_a_shard_is_no_verdict(tmp_path, monkeypatch, capsys):
         ("--shard 0/2 --journal j --csv c", "give it to `merge`"),
         ("--journal j --csv j", "both name"),
         ("--workers 1,2", "one `workers`"),
+        ("--workers 1,000", "is ambiguous"),
         ("--limit 0", "a number of samples"),
         ("--arg split", "name=value"),
         ("--arg a=1 --arg a=2", "given twice"),
@@ -137,6 +138,110 @@ def test_the_launchers_shard():
     assert options.launchers_shard(slurm(2, 1, 2, 2) | {"RANK": "1", "WORLD_SIZE": "4"}) == (5, 8)
     with pytest.raises(UsageError, match="not an even run"):
         options.launchers_shard(slurm(3, 1, 7, 3))
+
+
+def srun(own, many):
+    values = {"JOB_ID": 7, "STEP_ID": 0, "PROCID": own, "NTASKS": 64, "STEP_NUM_TASKS": many}
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+
+@pytest.mark.parametrize(
+    ("environment", "shard"),
+    [
+        (srun(2, 4), (2, 4)),
+        (srun(2, 4) | slurm(2, 1, 2, 2), (6, 8)),
+        (srun(1, 2) | {"RANK": "5", "WORLD_SIZE": "8", "GROUP_WORLD_SIZE": "2"}, (5, 8)),
+        (srun(1, 2) | {"RANK": "1", "WORLD_SIZE": "4", "GROUP_WORLD_SIZE": "1"}, (5, 8)),
+        (srun(1, 2) | {"RANK": "1", "WORLD_SIZE": "2"}, (1, 2)),
+        # A batch script, the shell of salloc, and that of srun --pty.
+        ({"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, (0, 1)),
+        (srun(0, 4) | {"SLURM_STEP_ID": "4294967290"}, (0, 1)),
+        (srun(0, 4) | {"SLURM_PTY_PORT": "40000"}, (0, 1)),
+    ],
+)
+def test_each_task_of_srun_takes_its_own_shard(environment, shard):
+    assert options.launchers_shard(environment) == shard
+
+
+def test_every_shard_sees_the_variables_of_a_lone_process():
+    def seen_by(number, shards=8):
+        ranks = ["RANK", "LOCAL_RANK", "GROUP_RANK", "SLURM_LOCALID", "SLURM_NODEID", "PMI_RANK"]
+        sizes = ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NNODES", "OMPI_COMM_WORLD_SIZE"]
+        environment = srun(number, 8) | slurm(number, 0, 7, 8) | {"LORA_RANK": "16"}
+        environment |= dict.fromkeys(ranks, str(number)) | dict.fromkeys(sizes, "8")
+        options.hide_launcher(environment, (0, shards))
+        return environment
+
+    assert seen_by(3) == seen_by(5)
+    others = {name for name, value in seen_by(3).items() if value not in ("0", "1")}
+    assert others == {"SLURM_JOB_ID", "LORA_RANK"}
+    assert seen_by(3, shards=1)["SLURM_ARRAY_TASK_ID"] == "3"
+
+
+SOURCE = """
+    import os, time, uuid
+    import torch.distributed
+
+    SKIPPED = open("skipped.txt").read()
+
+    class Rows:
+        def __init__(self, token="", grouped=False):
+            if grouped:
+                torch.distributed.init_process_group("gloo")
+            rank, size = (int(os.environ.get(f"SLURM_{name}", 1)) for name in ("PROCID", "NTASKS"))
+            self.rows = list(range(20))[rank % size :: size]
+            self.token, self.names, self.id = token, set("abcdef"), uuid.uuid4().hex
+            self.began = time.time()
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            open("ids.txt").close()
+            assert self.rows[index] != 13, (self.token, len(self.names), self.id, self.began)
+            return index
+"""
+
+
+@pytest.fixture
+def rows(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+    project.write(SOURCE, "rows.py")
+    for name in ("skipped.txt", "ids.txt"):
+        project.write("4\n", name)
+    return ["scan", "rows.py:Rows", "--workers=1"]
+
+
+@pytest.mark.slow
+def test_shards_under_srun_merge_and_keep_no_secret(rows, capsys):
+    words = [*rows, "--journal=s.jsonl", "--arg=grouped=true"]
+    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+
+    def task(number, token):
+        environment = (
+            srun(number, 2) | group | dict.fromkeys(["RANK", "PYTHONHASHSEED"], str(number))
+        )
+        assert command(*words, f"--arg=token={token}", **environment).returncode == 0
+
+    task(0, "first0secret")
+    task(1, "first0secret")
+    merge = ["merge", "s.0-of-2.jsonl", "s.1-of-2.jsonl"]
+    assert main(merge) == 1 and "Read all 20 samples; 1 is bad" in capsys.readouterr().out
+    assert not any("0secret" in pathlib.Path(name).read_text() for name in merge[1:])
+    for name in ("skipped.txt", "ids.txt"):
+        assert main([*merge, "--bad-indices", name]) == 2
+        assert "the scan has read that file" in capsys.readouterr().err
+    os.remove(merge[2])
+    task(1, "other0secret")
+    assert main(merge) == 2 and "with another secret" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["skipped.txt", pytest.param("ids.txt", marks=pytest.mark.slow)])
+def test_a_list_does_not_replace_a_file_that_the_scan_reads(rows, name):
+    done = command(*rows, "--bad-indices", name)
+    assert done.returncode == 2 and "the scan has read that file" in done.stderr
+    assert ("1 is bad" in done.stderr) == (name == "ids.txt")
+    assert pathlib.Path(name).read_text() == "4\n"
 
 
 @pytest.mark.parametrize(
@@ -181,7 +286,7 @@ PARAMETERS = inspect.signature(factory).parameters
     ],
 )
 def test_an_argument_gets_the_type_that_the_factory_expects(name, typed, value):
-    made = converted(name, typed, PARAMETERS[name])
+    made = converted_argument(name, typed, PARAMETERS[name])
     assert (made, type(made)) == (value, type(value))
 
 
@@ -189,7 +294,7 @@ def test_an_argument_gets_the_type_that_the_factory_expects(name, typed, value):
 @given(st.sampled_from(["train", "size"]), st.text())
 def test_any_text_gives_the_expected_type_or_a_usage_error(name, typed):
     try:
-        made = converted(name, typed, PARAMETERS[name])
+        made = converted_argument(name, typed, PARAMETERS[name])
     except UsageError as error:
         assert name in str(error)
     else:

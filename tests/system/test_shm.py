@@ -117,9 +117,8 @@ os.execv(sys.executable, [sys.executable, "-m", "pytest", "--dl-shm=256M"])
 @pytest.mark.slow
 @pytest.mark.parametrize(("namespaces", "expected"), [("allow", "tmpfs"), ("deny", "emulated")])
 def test_as_an_ordinary_user_with_a_64m_dev_shm(project, can_mount, namespaces, expected):
-    project.write(
-        "[pytest]\ndl_json = runs.json\ndl_start = main,fork,spawn\ndl_spawn = warm\n", "pytest.ini"
-    )
+    keys = "json = runs.json", "start = main,fork,spawn", "spawn = warm", "epochs = 1"
+    project.write("[pytest]\n" + "".join(f"dl_{key}\n" for key in keys), "pytest.ini")
     project.tests("""
         def test_user():
             assert os.getuid() == 1000 and os.statvfs("/dev/shm").f_blocks == 64 * 256
@@ -153,8 +152,21 @@ def test_the_hosts_entries_stay_reachable(run, can_mount):
         path.unlink()
 
 
+def test_a_setting_fits_only_if_every_batch_may_be_the_largest():
+    batches = [torch.zeros(MIB * size, dtype=torch.uint8).numpy() for size in (1, 1, 1, 4, 1, 1)]
+    sizing = pytest_dataloader.size(
+        batches, {"num_workers": 1}, start="fork", shm="10M", workers=1, prefetch=1
+    )
+    row = sizing.options[1]
+    assert sizing.minimum < 10 * MIB and not row.fits and sizing.best is None
+    # One batch is prefetched, the loop holds two, and a second epoch's worker keeps one.
+    assert round(row.shm / MIB) == 4 * 4
+
+
 def test_size_is_confirmed_and_tight(run, backend):
-    sizing = pytest_dataloader.size(Blocks(), {"batch_size": 2}, start="fork", shm_backend=backend)
+    sizing = pytest_dataloader.size(
+        Blocks(), {"batch_size": 2}, start="fork", shm_backend=backend, epochs=1
+    )
     assert sizing.confirmed and sizing.in_flight == 6
     assert run(Blocks(), settings=limited(sizing.minimum, backend), batch_size=2).ok
     assert not run(Blocks(), settings=limited(sizing.minimum * 95 // 100, backend), batch_size=2).ok

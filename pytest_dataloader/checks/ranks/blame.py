@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from pytest_dataloader.checks import text
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.protocol.faults import ProcessState
-from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.protocol.faults import CudaUse, ProcessState, Unguarded
+from pytest_dataloader.protocol.progress import NotBegun, Phase
 
 #: What gloo raises in a collective when another rank has died.
 _PEER_IS_GONE = r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Socket closed)"
@@ -39,8 +39,8 @@ def _innocence(trace: Trace) -> int:
     """The lower it is, the more this rank's trace says about why the run ended."""
     if lost_a_peer(trace):
         return 2
-    loud = trace.refusal or trace.not_begun or trace.surfaced or trace.failures or trace.crashed
-    if loud or trace.shm_full or trace.cuda or trace.unguarded or trace.over_memory:
+    loud = trace.refusal or trace.has(NotBegun) or trace.surfaced or trace.failures or trace.crashed
+    if loud or trace.shm_full or trace.has(CudaUse) or trace.has(Unguarded) or trace.over_memory:
         return 0
     if trace.stalled_for:
         if any(map(in_collective, trace.stuck)):

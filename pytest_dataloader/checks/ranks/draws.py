@@ -10,17 +10,15 @@ import itertools
 from dataclasses import replace
 
 from pytest_dataloader.checks import evidence, text
-from pytest_dataloader.checks.fixes import ranks as fixes
-from pytest_dataloader.checks.indexed import requests
-from pytest_dataloader.checks.streams import draws
-from pytest_dataloader.checks.streams.runs import Runs
+from pytest_dataloader.checks.data import stream_draws
+from pytest_dataloader.checks.data.stream_runs import StreamRuns
+from pytest_dataloader.checks.ranks import fixes
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay
 
 #: The generators are read during each process's first few fetches.
 _FETCHES = 3
-_REPLAYED_SAMPLES = 32
 
 
 def check(real: Trace, extra_runs: evidence.ExtraRuns, caveats: list[str]) -> Finding | None:
@@ -46,9 +44,11 @@ def check(real: Trace, extra_runs: evidence.ExtraRuns, caveats: list[str]) -> Fi
         f"the ranks draw the same random numbers from {text.first_few(culprits)}",
         f"It is in the same state on each rank after every batch, and it decides {field}. That "
         "stays so when the ranks begin with different seeds, so the code itself seeds them alike.",
-        *fixes.for_draws(real, generators),
+        fixes=fixes.for_draws(generators),
+        notes=fixes.notes_on_draws(real),
         culprits=culprits,
         rank=None,
+        _may_be_meant=True,
         _field=field,
         _generators=generators,
     )
@@ -62,7 +62,7 @@ def _in_step(trace: Trace) -> list[str]:
         for one, other in itertools.combinations(histories, 2)
         for path in one
         for pair in itertools.product(one[path].values(), other.get(path, {}).values())
-        if draws.draw_alike(*pair)
+        if stream_draws.draw_alike(*pair)
     ]
     return list(dict.fromkeys(found))
 
@@ -73,7 +73,7 @@ def _still_in_step(
     workers = real.loader.workers
     apart = extra_runs.run_group(
         Replay((Pass(0),), Record(0, 0), Experiment(seeds_apart=True)),
-        start=real.start if workers else "main",
+        start=real.way_of_loading,
         batches=_FETCHES * max(1, workers),
         fresh=fresh,
     )
@@ -82,10 +82,10 @@ def _still_in_step(
 
 def _drawn_field(real: Trace, extra_runs: evidence.ExtraRuns, generators: list[str]) -> str | None:
     if real.loader.stream:
-        return draws.drawn_field(Runs(real, extra_runs), generators)
-    fetches = evidence.fetches(evidence.cut_to(real, _REPLAYED_SAMPLES), 0)
-    passes = [Pass(0, tuple(requests.for_samples(real, fetch) for fetch in fetches))]
-    record = replace(requests.RECORD_ALL, batches=real.loader.custom_collate)
+        return stream_draws.drawn_field(StreamRuns(real, extra_runs), generators)
+    fetches = evidence.fetches(real, 0)
+    passes = [Pass(0, tuple(evidence.request_for(real, fetch) for fetch in fetches))]
+    record = replace(evidence.RECORD_ALL, batches=real.loader.custom_collate)
     same = Experiment(real.loader.generators)
     first, again, disturbed = (
         extra_runs.run(passes, record, experiment)

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pytest_dataloader.checks import evidence, text
-from pytest_dataloader.checks.fixes import ranks as fixes
-from pytest_dataloader.checks.streams.identity import mostly_distinct, values
+from pytest_dataloader.checks.evidence import mostly_distinct, values
+from pytest_dataloader.checks.ranks import fixes
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.programs import Experiment, Pass, Record, Replay
@@ -23,31 +23,28 @@ def check(real: Trace, extra_runs: evidence.ExtraRuns, caveats: list[str]) -> Fi
         return None
     if real.loader.stream:
         return _of_stream(real, extra_runs)
-    return _of_sampler(real)
+    return of_sampler(real, [0, 1])
 
 
-def _of_sampler(real: Trace) -> Finding | None:
+def of_sampler(real: Trace, epochs: list[int]) -> Finding | None:
     sampling = real.loader.sampling
-    orders = [_repeated_order(rank) for rank in real.group]
-    if not (sampling.shuffler and all(orders)) or sum(map(len, orders)) < evidence.ENOUGH:
+    orders = {rank.rank: _repeated_order(rank, epochs) for rank in real.group}
+    if not (sampling.shuffler and all(orders.values())):
         return None
-    if all(_ascends(order) for order in orders):
+    if sum(map(len, orders.values())) < evidence.ENOUGH or all(map(_ascends, orders.values())):
         return None
     path, kind = sampling.shuffler
-    begins = f"Epochs 0 and 1 both begin with the indices {text.listed(orders[real.rank], 8)}."
+    indices = text.listed(orders[real.rank], 8)
+    begins = f"Epochs {epochs[0]} and {epochs[1]} both begin with the indices {indices}."
     return _finding(real, f"{path} ({kind})", path, begins)
 
 
-def _repeated_order(rank: Trace) -> list[object]:
-    """Empty if the second epoch's order is another."""
-    first, second = (
-        {(each.place.fetch, each.place.worker): each.indices for each in evidence.fetches(rank, n)}
-        for n in (0, 1)
-    )
-    common = [place for place in first if place in second]
-    if any(first[place] != second[place] for place in common):
+def _repeated_order(rank: Trace, epochs: list[int]) -> list[object]:
+    """Empty if the order of any of these epochs is another."""
+    first, *later = (evidence.requests_of(rank, epoch) for epoch in epochs)
+    if any(first[place] != other[place] for other in later for place in other.keys() & first):
         return []
-    return [index for place in common for index in first[place]]
+    return [index for place in first if place in later[0] for index in first[place]]
 
 
 def _ascends(order: list[object]) -> bool:
@@ -91,7 +88,7 @@ def _finding(real: Trace, name: str, path: str, proof: str) -> Finding:
         real,
         f"{name} shuffles alike in every epoch",
         proof,
-        *fixes.for_frozen_shuffle(real.loader.sampling),
+        fixes=[fixes.for_frozen_shuffle(real.loader.sampling)],
         culprits=[path],
         without_workers=True,
         rank=None,

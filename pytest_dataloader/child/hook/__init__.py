@@ -1,1 +1,1 @@
-"""The start-up hook, by which the processes that a script or a command starts join its run."""
+"""This folder goes on PYTHONPATH, so it must hold no other module."""

@@ -3,7 +3,7 @@
 This file's folder is put on PYTHONPATH, so Python imports it as each of a script's processes
 starts. It first runs the module of the same name that it hides. Without the variable it does no
 more, and imports nothing. With it, it waits until the process has imported torch, since only such a
-process can have a loader, and then calls `child.trainer.script_child`.
+process can have a loader, and then calls `child.trainer.descendant`.
 """
 
 # Even `from __future__ import annotations` would import a module, so annotations are quoted.
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-class _Follower:
+class _TorchImportHook:
     """An import finder that finds nothing itself, and acts when certain modules have been run."""
 
     def __init__(self, folder: str) -> None:
@@ -83,11 +83,11 @@ class _Follower:
         found = importlib.util.find_spec("pytest_dataloader")
         if not found or os.path.dirname(found.origin or "") != _PACKAGE:
             sys.path.insert(0, os.path.dirname(_PACKAGE))
-        from pytest_dataloader.child.trainer import script_child
+        from pytest_dataloader.child.trainer import descendant
 
         # Each fork of a fork server would get the server's seed.
         seed = self._seed if os.getpid() == self._pid else None
-        return script_child.begin(self._folder, seed, self._unseeded)
+        return descendant.begin(self._folder, seed, self._unseeded)
 
     def _excuse(self, why: str) -> None:
         import contextlib
@@ -131,10 +131,10 @@ def _run_the_hidden_module() -> None:
 def _begin(folder: "str | None") -> None:
     try:
         # A process may outlive its run.
-        follower = _Follower(folder) if folder and os.path.isdir(folder) else None
-        if follower:
-            follower.begin()
-    except OSError:
+        hook = _TorchImportHook(folder) if folder and os.path.isdir(folder) else None
+        if hook:
+            hook.begin()
+    except (OSError, EOFError):
         pass
 
 

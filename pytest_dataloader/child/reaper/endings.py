@@ -1,4 +1,4 @@
-"""How a reaper ends what it has started, and then itself. Runs in the reapers."""
+"""How a reaper ends what it has started."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import contextlib
 import glob
 import os
 import signal
-import socket
 import time
 from collections.abc import Iterable
-from typing import NoReturn
 
-from pytest_dataloader.system import descriptors, processes
+from pytest_dataloader.system import processes
 from pytest_dataloader.system.shm import SHM
 
 #: A killed process may take this long to release its memory.
@@ -56,15 +54,3 @@ def remove_torch_segments(pids: Iterable[int]) -> None:
         for path in glob.glob(f"{SHM}/torch_{pid}_*"):
             with contextlib.suppress(OSError):
                 os.unlink(path)
-
-
-def hang_up(to_controller: socket.socket) -> NoReturn:
-    """Lets go of the test's files, locks and ports first, since the test goes on at once."""
-    try:
-        for descriptor in descriptors.open_now():
-            if descriptor != to_controller.fileno():
-                with contextlib.suppress(OSError):
-                    os.close(descriptor)
-        to_controller.shutdown(socket.SHUT_RDWR)
-    finally:
-        os._exit(0)

@@ -1,117 +1,121 @@
-"""The reaper: a fork of the controller that starts the trainer and cleans up after it.
+"""The reaper: a fork of the controller that starts processes, and cleans up after them.
 
-A launcher calls `run` in the fork. The reaper mounts the run's /dev/shm, so that every process of
-the run is in its namespace.
+It runs none of the user's code, and it outlives the controller. So the processes and their files
+are removed even when pytest is killed. A `Duty` says what to start and what to clean up.
 
-It runs none of the user's code, and it outlives the test process. So the run's processes and
-files are removed even when pytest is killed.
+It tells the controller of each step in a line of JSON:
+
+    ["started", [pid, ...]]    ["failed", errno, message]    ["ended", pid, exit code]
+
+A byte from the controller dismisses it. It hangs up when it has cleaned up.
 """
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import gc
+import json
 import os
 import select
-import shutil
 import signal
 import socket
-import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from pytest_dataloader.child.reaper import endings
-from pytest_dataloader.compat import resource_tracker
-from pytest_dataloader.protocol import descendants
-from pytest_dataloader.protocol.channel import TRAINER, Channel
-from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.programs import Untapped
-from pytest_dataloader.protocol.progress import Exited, Note
-from pytest_dataloader.system import processes
-from pytest_dataloader.system.shm import tmpfs
-from pytest_dataloader.system.streams import redirect_output
+from pytest_dataloader.system import descriptors, processes
+
+_POLL_MILLISECONDS = 500
 
 
-def run(
-    channel: Channel, plan: Plan, to_controller: socket.socket, trainer: Callable[[int], object]
-) -> NoReturn:
-    """Input or a hang-up on `to_controller` means that the run is over."""
-    # The channel of each trainer, by its pid, which is that of its process group too.
-    trainers: dict[int, Channel] = {}
+class Duty(abc.ABC):
+    #: False leaves an orphan's exit code in the process table, where the monitor reads it.
+    collects_orphans = False
+
+    @abc.abstractmethod
+    def start(self, fork: Callable[[], int]) -> list[int]:
+        """Returns the pids that it has started. `fork` makes a child that is no reaper."""
+
+    def note_exit(self, pid: int, code: int) -> None:  # noqa: B027
+        """Is called before the controller is told."""
+
+    @abc.abstractmethod
+    def clean_up(self, was_dismissed: bool, release: Callable[[], None]) -> None:
+        """Is called even if `start` failed. `release` lets the controller go on without waiting."""
+
+
+def run(duty: Duty, to_controller: socket.socket) -> NoReturn:
+    def tell(*message: object) -> None:
+        with contextlib.suppress(OSError):
+            to_controller.sendall(json.dumps(message).encode() + b"\n")
+
+    def fork() -> int:
+        if (pid := os.fork()) == 0:
+            if callable(tests_handler):
+                signal.signal(signal.SIGCHLD, tests_handler)
+            to_controller.close()
+        return pid
+
+    was_dismissed = False
     try:
         # A collection here would run the finalizers of the test's garbage a second time.
         gc.disable()
         parent = os.getppid()
-        # Ctrl-C then reaches the test process alone, which ends the run in order.
-        os.setsid()
-        redirect_output(channel.folder)
-        # The controller may itself be a process of another run.
-        os.environ.pop(descendants.RUN, None)
         processes.adopt_orphans()
-        before = resource_tracker.blocks_now()
-        if plan.backend == "tmpfs":
-            tmpfs.mount_private(plan.shm_limit)
         tests_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for own in channel.group:
-            if (pid := os.fork()) == 0:
-                if callable(tests_handler):
-                    signal.signal(signal.SIGCHLD, tests_handler)
-                to_controller.close()
-                _start_trainer(own, trainer)
-            trainers[pid] = own
-        _wait(dict(trainers), plan, to_controller, parent)
+        pids = duty.start(fork)
+        tell("started", pids)
+        with processes.child_endings() as woken:
+            was_dismissed = _wait(duty, set(pids), tell, to_controller, parent, woken)
     except BaseException as error:
-        channel.emit(Note("refusal", f"the run could not be set up: {error}"))
+        message = getattr(error, "strerror", None) or str(error)
+        tell("failed", getattr(error, "errno", None), message)
     finally:
         try:
-            if trainers:
-                # The referee's workers have no slots, so they are looked for.
-                unlisted = processes.descendants() if isinstance(plan.program, Untapped) else []
-                endings.end_descendants(*trainers)
-                endings.remove_torch_segments([*channel.all_pids(), *(p.pid for p in unlisted)])
-                resource_tracker.play_back(channel.folder, before)
+            duty.clean_up(was_dismissed, lambda: to_controller.shutdown(socket.SHUT_RDWR))
         finally:
-            shutil.rmtree(channel.folder, ignore_errors=True)
-            endings.hang_up(to_controller)
-
-
-def _start_trainer(channel: Channel, trainer: Callable[[int], object]) -> NoReturn:
-    try:
-        gc.freeze()
-        gc.enable()
-        os.setpgid(0, 0)
-        processes.die_with_parent()
-        channel.claim(TRAINER).pid = os.getpid()
-        channel.slot(TRAINER).worker = -1
-        trainer(channel.rank)
-    except BaseException as error:
-        traceback.print_exc()
-        channel.emit(Note("refusal", f"the trainer could not start: {error!r}"))
-    finally:
-        os._exit(0)
+            _hang_up(to_controller)
 
 
 def _wait(
-    running: dict[int, Channel], plan: Plan, to_controller: socket.socket, parent: int
-) -> None:
-    woken, waker = socket.socketpair()
-    waker.setblocking(False)
-    signal.set_wakeup_fd(waker.fileno())
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    duty: Duty,
+    running: set[int],
+    tell: Callable[..., None],
+    controller: socket.socket,
+    parent: int,
+    woken: socket.socket,
+) -> bool:
+    """False if the controller has died, or has given up."""
     poller = select.poll()
-    poller.register(to_controller, select.POLLIN)
+    poller.register(controller, select.POLLIN)
     poller.register(woken, select.POLLIN)
     # Another fork of the test process may hold the socket open, so watch the parent too.
     while os.getppid() == parent:
-        for pid in list(running):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                used = tmpfs.Meter().used() if plan.backend == "tmpfs" else None
-                running.pop(pid).emit(Exited(TRAINER, pid, os.waitstatus_to_exitcode(status), used))
-                with contextlib.suppress(OSError):
-                    to_controller.send(b"x")
-        ready = dict(poller.poll(500))
-        if to_controller.fileno() in ready:
-            return
+        for wanted in [-1] if duty.collects_orphans else list(running):
+            with contextlib.suppress(ChildProcessError):
+                while (ended := os.waitpid(wanted, os.WNOHANG))[0]:
+                    pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+                    duty.note_exit(pid, code)
+                    if pid in running:
+                        running.remove(pid)
+                        tell("ended", pid, code)
+        ready = dict(poller.poll(_POLL_MILLISECONDS))
+        if controller.fileno() in ready:
+            with contextlib.suppress(ConnectionError):
+                return bool(controller.recv(1))
+            return False
         if ready:
             woken.recv(4096)
+    return False
+
+
+def _hang_up(to_controller: socket.socket) -> NoReturn:
+    """Lets go of the test's files, locks and ports first, since the test goes on at once."""
+    try:
+        for descriptor in descriptors.open_now():
+            if descriptor != to_controller.fileno():
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+        to_controller.shutdown(socket.SHUT_RDWR)
+    finally:
+        os._exit(0)

@@ -9,16 +9,15 @@ On Windows the sweeper is a new interpreter.
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import glob
 import os
-import shutil
 import time
 from collections.abc import Iterable
 from typing import NoReturn
 
 from pytest_dataloader.model.platforms import CAN_FORK
+from pytest_dataloader.system.files import remove_tree
 
 #: Windows is only then ending the run's processes, whose open files cannot be removed.
 _ENDING_SECONDS = 2.0
@@ -36,13 +35,7 @@ def run(patterns: Iterable[str], from_controller: int) -> NoReturn:
             if not CAN_FORK:
                 time.sleep(_ENDING_SECONDS)
             for pattern in patterns:
-                _remove(pattern)
+                for path in glob.glob(pattern):
+                    remove_tree(path)
     finally:
         os._exit(0)
-
-
-def _remove(pattern: str) -> None:
-    for path in glob.glob(pattern):
-        shutil.rmtree(path, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            os.unlink(path)

@@ -1,4 +1,4 @@
-"""Follows the samples of the batch in hand for the fetch tap: their trails, ids and checks.
+"""Follows the samples of the batch in hand for the fetch tap: their files, ids and checks.
 
 A collate error is blamed on one sample only when the batch is whole, so what is known of each
 sample is kept until the next batch begins.
@@ -8,28 +8,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_dataloader.child.taps import trail
+from pytest_dataloader.child.taps import provenance
 from pytest_dataloader.child.taps.reporter import Reporter
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.protocol.batches import Batch
 from pytest_dataloader.protocol.faults import Provenance
-from pytest_dataloader.protocol.progress import Note, Phase
-from pytest_dataloader.protocol.samples import SampleIds
-
-#: The ids that one process sends in one pass. The controller holds them all. Those of a stream,
-#: and of a rank, are counted for repeats and gaps. Any others only name an index in a finding.
-_MOST_COUNTED_IDS, _MOST_NAMING_IDS = 500_000, 4096
+from pytest_dataloader.protocol.progress import Phase, Refused
+from pytest_dataloader.protocol.usage import Batch
 
 
 class BatchSamples:
     def __init__(self, reporter: Reporter, dataset: Any) -> None:
         self._reporter, self._slot = reporter, reporter.slot
         self._hooks = reporter.setup.hooks
-        self.trail = trail.Trail(self._slot, dataset, reporter.setup.folder)
+        self.origin = provenance.ProvenanceTap(self._slot, dataset, reporter.setup.folder)
         self._read: list[Provenance] = []
         self._ids: list[str] = []
-        self._ids_sent = 0
-        self._is_reading = self._has_ended = False
+        self._is_reading = False
         #: The position of the sample that the user's hooks are being run on.
         self._in_hooks: int | None = None
 
@@ -47,26 +41,23 @@ class BatchSamples:
     def begin_sample(self, position: int, index: Any) -> None:
         self.end_sample()
         self._slot.note_index(position, index)
-        self.trail.begin(index)
+        self.origin.begin(index)
         self._is_reading = True
 
     def begin_item(self, position: int) -> None:
         self._slot.note_index(position, position)
-        self.trail.begin_item()
+        self.origin.begin_item()
         self._is_reading = True
 
     def end_sample(self) -> None:
         if self._is_reading:
-            self._read.append(self.trail.provenance())
+            self._read.append(self.origin.provenance())
             self._is_reading = False
 
     def add_item(self, sample: Any) -> None:
         self.end_sample()
         if self._hooks:
             self._run_hooks(len(self._read) - 1, sample)
-
-    def stream_ended(self) -> None:
-        self._has_ended = True
 
     def add_indexed(self, samples: list[Any], batch: Batch) -> None:
         """`samples` is empty if `__getitems__` returned the batch in one piece."""
@@ -87,13 +78,13 @@ class BatchSamples:
         self._slot.enter(Phase.COLLATE)
 
     def _run_hooks(self, position: int, sample: Any) -> None:
-        trail.stop()
+        provenance.stop()
         self._in_hooks = position
         try:
             if (name := self._hooks.id_of(sample)) is not None:
                 self._ids.append(name)
         except UsageError as error:
-            self._reporter.emit(Note("refusal", str(error)))
+            self._reporter.emit(Refused(str(error)))
             raise
         self._hooks.check(sample)
         self._in_hooks = None
@@ -106,15 +97,4 @@ class BatchSamples:
         """Of the sample whose reading, or whose check, raised this error."""
         if self._in_hooks is not None:
             return self.provenance_at(self._in_hooks)
-        self.trail.add_named_by(error)
-        return self.trail.provenance()
-
-    def end_batch(self, batch: Batch, is_stream: bool) -> None:
-        trail.stop()
-        are_counted = is_stream or self._reporter.plan.in_group
-        most = _MOST_COUNTED_IDS if are_counted else _MOST_NAMING_IDS
-        wanted = self._hooks and self._hooks.has_ids and not batch.place.epoch
-        if wanted and self._ids_sent < most:
-            self._ids_sent += len(self._ids)
-            indices = () if is_stream else batch.indices
-            self._reporter.emit(SampleIds(batch.place, tuple(self._ids), indices, self._has_ended))
+        return self.origin.provenance_of(error)

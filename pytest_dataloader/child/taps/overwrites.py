@@ -12,18 +12,24 @@ from collections.abc import Iterable
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import Reporter
+from pytest_dataloader.model import changes
 from pytest_dataloader.objects import aliases
 from pytest_dataloader.objects.fingerprints import fingerprints_of
 from pytest_dataloader.objects.graph import is_a, is_tensor
-from pytest_dataloader.protocol.aliases import Form, Overlap, Overwritten
-from pytest_dataloader.protocol.batches import Batch
+from pytest_dataloader.objects.records import read_sample
 from pytest_dataloader.protocol.programs import Train
-from pytest_dataloader.protocol.samples import Fingerprints
+from pytest_dataloader.protocol.samples import Fingerprints, Form, Overlap, Overwritten
+from pytest_dataloader.protocol.usage import Batch
 
 #: The batches of each process that are looked at.
 _FIRST_BATCHES = 2
 
 
+@changes.tap(
+    "The addresses of the first batches' samples are compared. If some are shared, an extra run "
+    "reads them one at a time.",
+    test="test_what_is_shared_and_sound_stays_silent",
+)
 class OverwriteTap:
     """For one fetcher's pass over the data."""
 
@@ -123,9 +129,8 @@ class _OneAtATime:
         self._dataset, self._tap = dataset, tap
 
     def __getitems__(self, indices: Iterable[Any]) -> list[Any]:
-        read_many = getattr(self._dataset, "__getitems__", None)
         samples = []
         for index in indices:
-            samples.append(read_many([index])[0] if read_many else self._dataset[index])
+            samples.append(read_sample(self._dataset, index))
             self._tap.add(samples[-1])
         return samples

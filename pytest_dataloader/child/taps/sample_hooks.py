@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.objects import indices, pickles
+from pytest_dataloader.objects import pickles, records
 from pytest_dataloader.objects.fingerprints import fingerprint
 from pytest_dataloader.objects.graph import safe_repr
 
@@ -66,7 +66,7 @@ def _call(name: str, function: Callable[[Any], Any], sample: Any) -> Any:
 
 def _as_text(name: Any) -> str:
     try:
-        whole = str(indices.plain(name))
+        whole = str(records.plain(name))
     except TypeError:
         whole = str(name)
     if len(whole) <= _LONGEST_ID:

@@ -19,11 +19,12 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.units import KIB, show_size, whole_pages
-from pytest_dataloader.protocol.batches import ShmUse
 from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.progress import Note
+from pytest_dataloader.protocol.progress import Caveat
+from pytest_dataloader.protocol.usage import ShmUse
 from pytest_dataloader.system import shared_files, shm
 from pytest_dataloader.system.shm import emulated
 
@@ -40,6 +41,12 @@ class _Segment(NamedTuple):
     path: str | None
 
 
+@changes.condition(
+    "Where mounting is forbidden, the emulated backend limits torch's segments. On a real mount "
+    "it only meters them.",
+    test="test_the_limit_falls_at_the_peak",
+    blind_spot="An emulated overflow has the basis `predicted`.",
+)
 class Sharing:
     def __init__(self, channel: Channel, plan: Plan, on_full: Callable[[int, int], None]) -> None:
         self._channel, self._on_full = channel, on_full
@@ -134,7 +141,7 @@ class Sharing:
             f"a tensor of {show_size(size)} did not fit the host's /dev/shm, so it was copied: "
             "later writes to it did not reach other processes"
         )
-        self._channel.emit(Note("caveats", caveat))
+        self._channel.emit(Caveat(caveat))
         return False
 
     def _new_segment(self, named: bool, size: int) -> tuple[Any, str | None]:
@@ -186,6 +193,10 @@ def _open_link(path: str, size: int) -> Any:
     return storage
 
 
+@changes.tap(
+    "torch's calls for shared memory are metered.",
+    test="test_the_peak_is_a_slow_steps_with_no_limit_too",
+)
 def install(plan: Plan, current: Callable[[], Sharing]) -> None:
     if plan.backend and torch_internals.can_watch_sharing():
         torch_internals.around_sharing(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing.process
 import os
 import subprocess
@@ -11,24 +10,26 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.compat import patches
+from pytest_dataloader.model import changes
 from pytest_dataloader.objects.exceptions import current_stack
-from pytest_dataloader.protocol.lifetimes import Started
+from pytest_dataloader.protocol.progress import Started
 
 
+@changes.experiment(
+    "After epochs that left more and more alive, a longer run notes who starts each.",
+    test="test_a_leak_is_named_with_its_line",
+)
 def install() -> None:
     _tell_of(multiprocessing.process.BaseProcess, "start", lambda args, _: args[0].pid)
     _tell_of(subprocess.Popen, "__init__", lambda args, _: args[0].pid)
     _tell_of(threading.Thread, "start", lambda args, _: args[0].native_id)
     for name in ("fork", "posix_spawn", "posix_spawnp"):
-        if hasattr(os, name):
-            _tell_of(os, name, lambda _, pid: pid)
+        _tell_of(os, name, lambda _, pid: pid)
 
 
 def _tell_of(owner: Any, name: str, number_of: Callable[[tuple[Any, ...], Any], int]) -> None:
-    real = getattr(owner, name)
-
-    @functools.wraps(real)
-    def hook(*args: Any, **kwargs: Any) -> Any:
+    def tell(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = real(*args, **kwargs)
         # `fork` also returns in the child, with 0.
         if number := number_of(args, result):
@@ -37,4 +38,4 @@ def _tell_of(owner: Any, name: str, number_of: Callable[[tuple[Any, ...], Any], 
             reporter.emit(Started(number, reporter.slot.worker, current_stack(), called))
         return result
 
-    setattr(owner, name, hook)
+    patches.wrap(owner, name, tell)

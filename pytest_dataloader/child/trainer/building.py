@@ -11,17 +11,23 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.child.trainer import experiments
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
-from pytest_dataloader.compat import loader_hooks, loader_options
-from pytest_dataloader.objects import builders, feeds, samplers, sources, unpacking
+from pytest_dataloader.compat import loader_hooks
+from pytest_dataloader.model import changes
+from pytest_dataloader.objects import builders, samplers, sources, unpacking
 from pytest_dataloader.objects.holdings import holdings
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
-from pytest_dataloader.protocol.programs import MeasureSpeed, Train
-from pytest_dataloader.protocol.progress import Note, Phase
+from pytest_dataloader.protocol.programs import Train
+from pytest_dataloader.protocol.progress import DatasetLength, NotOfTheSource, Phase
 
 
+@changes.condition(
+    "A loader that the source iterates while it is built gets the cell's workers too.",
+    test="workers_started_by_the_constructor",
+)
 class Builder:
     def __init__(self, job: Job, pacer: Pacer, built_in_test: bool) -> None:
         self._job, self._pacer, self._built_in_test = job, pacer, built_in_test
@@ -54,7 +60,7 @@ class Builder:
         """A loader that the source used and did not keep must end, with its workers."""
         for loader in self._started_by_source:
             if (number := self._number_of(loader)) not in numbers:
-                self._reporter.emit(Note("not_of_the_source", number))
+                self._reporter.emit(NotOfTheSource(number))
                 self._numbered[number] = None
                 self._started_early.pop(number, None)
         self._started_by_source.clear()
@@ -76,7 +82,7 @@ class Builder:
         if not any(loader is each for each in self._started_by_source):
             self._started_by_source.append(loader)
         if not self._runs_as_built():
-            with loader_options.in_process_for_now(loader):
+            with loader_hooks.in_process_for_now(loader):
                 return iterate()
         if number not in self._started_early:
             self._started_early[number] = CellLoader(loader, number)
@@ -89,7 +95,7 @@ class Builder:
     def _runs_as_built(self) -> bool:
         """Any other run changes the loader first, and then starts it again."""
         is_whole = self._job.only_loader is None and self._job.reduced_to is None
-        return is_whole and isinstance(self._plan.program, Train | MeasureSpeed)
+        return is_whole and self._plan.program.runs_as_built
 
     def has_started(self, cell_loader: CellLoader) -> bool:
         return cell_loader.info.number in self._started_early
@@ -100,13 +106,15 @@ class Builder:
         if isinstance(self._plan.program, Train) and sources.is_indexed(dataset):
             with contextlib.suppress(Exception):
                 length = len(dataset)
-                self._reporter.emit(Note("dataset_length", (self._number_of(loader.inner), length)))
+                self._reporter.emit(DatasetLength(self._number_of(loader.inner), length))
 
     def set_up(self, loader: Loader) -> CellLoader:
         number = self._number_of(loader.inner)
+        experiments.alter(loader.inner)
         cell_loader = self._started_early.get(number) or CellLoader(loader.inner, number)
-        feed = feeds.feed_of(loader.outer, loader.inner)
+        feed = samplers.feed_of(loader.outer, loader.inner)
         info = replace(cell_loader.info, label=loader.label, stage=loader.stage, feed=feed)
+        info = replace(info, has_state=sources.has_state(loader.outer))
         if self._plan.settings.resume:
             info = replace(info, stateless=sources.stateless_class(loader.outer))
         if self._plan.settings.world_size > 1:

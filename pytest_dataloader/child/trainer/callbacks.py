@@ -15,8 +15,7 @@ from pytest_dataloader.model.places import Place
 from pytest_dataloader.objects import pickles, snapshot
 from pytest_dataloader.objects.graph import type_name
 from pytest_dataloader.protocol.job import Job
-from pytest_dataloader.protocol.progress import Note, Phase
-from pytest_dataloader.protocol.samples import Attributes
+from pytest_dataloader.protocol.progress import KeptBatch, Phase, StepValue
 
 
 class CallbackFailed(BaseException):
@@ -32,9 +31,9 @@ class Callbacks:
     def step(self, batch: Any) -> None:
         if self._kept < self._job.keep:
             self._kept += 1
-            self._send("kept", batch, "keep cannot bring back a batch")
+            self._send(KeptBatch, batch, "keep cannot bring back a batch")
         if self._job.step:
-            self._send("steps", self._call(self._job.step, batch), "step returned a value")
+            self._send(StepValue, self._call(self._job.step, batch), "step returned a value")
 
     def before_epoch(self, outer: Any, cell_loader: CellLoader, epoch: int) -> None:
         """Also notes what the call changes, where persistent workers could miss that."""
@@ -53,21 +52,16 @@ class Callbacks:
             return
         if reverts:
             snapshot.undo(before, paths)
-        changes = Attributes(
-            Place(cell_loader.info.number, epoch),
-            digests={path: after[path].digest for path in paths},
-            shown={path: f"{before[path].shown} -> {after[path].shown}" for path in paths},
-            shareable=snapshot.shareable(before, after, paths),
-        )
-        self._reporter.emit(changes)
+        place = Place(cell_loader.info.number, epoch)
+        self._reporter.emit(snapshot.event(place, before, after, paths))
 
-    def _send(self, kind: str, value: Any, what: str) -> None:
+    def _send(self, kind: type[KeptBatch | StepValue], value: Any, what: str) -> None:
         try:
             data = pickles.dumps(value)
         except Exception as error:
             message = f"{what} ({type_name(value)}) that cannot be pickled: {error}"
             raise UsageError(message) from None
-        self._reporter.emit(Note(kind, data))
+        self._reporter.emit(kind(data))
 
     def _call(self, callback: Callable[..., Any], *args: Any) -> Any:
         self._reporter.slot.enter(Phase.CALLBACK)

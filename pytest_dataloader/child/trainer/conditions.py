@@ -6,10 +6,16 @@ import multiprocessing
 from typing import Any
 
 from pytest_dataloader.compat import start_methods, torch_internals
-from pytest_dataloader.compat.loader_options import load_in_process
+from pytest_dataloader.compat.loader_hooks import load_in_process
+from pytest_dataloader.model import changes
 from pytest_dataloader.protocol.plan import Plan
 
 
+@changes.condition(
+    "A cell is a machine whose default start method is the cell's. Only a given `start` overrules "
+    "the code's own choice.",
+    test="chooses_fork_for_its_lambda",
+)
 def set_default_start(plan: Plan, chosen: str | None) -> None:
     """Makes the cell's method the platform's default, which the user's code may still overrule.
 
@@ -22,6 +28,10 @@ def set_default_start(plan: Plan, chosen: str | None) -> None:
     multiprocessing.set_start_method(chosen, force=True)
 
 
+@changes.condition(
+    "A cell has its workers, prefetch and persistence.",
+    test="workers_started_by_the_constructor",
+)
 def vary(loader: Any, plan: Plan, default_workers: int) -> None:
     """Gives a loader the cell's options. `default_workers` is for one that has none of its own."""
     cell = plan.cell

@@ -13,14 +13,15 @@ import pickle
 import sys
 from typing import Any, NoReturn
 
-from pytest_dataloader.child.trainer import conditions, group, referee, repairs
+from pytest_dataloader import hookspecs
+from pytest_dataloader.child.trainer import conditions, group, repairs
 from pytest_dataloader.child.trainer.trainer import Trainer
 from pytest_dataloader.compat import process_state
 from pytest_dataloader.protocol.job import Job
-from pytest_dataloader.protocol.programs import Referee, Tune
-from pytest_dataloader.protocol.progress import Note
+from pytest_dataloader.protocol.programs import Untapped
+from pytest_dataloader.protocol.progress import NotBegun
 from pytest_dataloader.protocol.setup import TrainerSetup
-from pytest_dataloader.system.interpreter import make_importable, python_command
+from pytest_dataloader.system.interpreter import IMPORT_TORCH, make_importable, python_command
 
 #: Marks a hash seed that the plugin chose for this trainer, and that its workers must not get.
 _OWN_HASH_SEED = "DATALOADER_OWN_HASH_SEED"
@@ -35,7 +36,8 @@ def start_interpreter(path: str, setup: TrainerSetup, hash_seed: int, rank: int)
 
 
 def command(path: str, rank: int) -> list[str]:
-    return python_command(f"import {__name__} as entry; entry.main(sys.argv[1], {rank})", path)
+    code = f"import {__name__} as entry; entry.main(sys.argv[1], {rank})"
+    return python_command(IMPORT_TORCH + code, path)
 
 
 def variables(hash_seed: int, rank: int) -> dict[str, str]:
@@ -60,17 +62,12 @@ def main(path: str, rank: int) -> NoReturn:
         job = _unpack(preparation, users_part)
     except BaseException as error:
         reason = f"a new interpreter cannot load it ({type(error).__name__}: {error})"
-        setup.process.open_channel().emit(Note("not_begun", reason.partition("\n")[0]))
+        setup.process.open_channel().emit(NotBegun(reason.partition("\n")[0]))
         os._exit(0)
     if job.surroundings.chosen_start:
         multiprocessing.set_start_method(job.surroundings.chosen_start, force=True)
-    if isinstance(plan.program, Referee):
-        referee.PlainTrainer(job, setup).run()
-    if isinstance(plan.program, Tune):
-        # Few runs need this, and every fresh trainer would pay for its import.
-        from pytest_dataloader.child.trainer.profile.profiler import Profiler
-
-        Profiler(job, setup).run()
+    if isinstance(plan.program, Untapped):
+        plan.program.load_runner()(job, setup).run()
     if plan.forced_start:
         repairs.name_locks(plan)
     Trainer(job, setup).run()
@@ -80,8 +77,8 @@ def _unpack(preparation: dict[str, Any], users_part: bytes) -> Job:
     # A main module with no guard then fails as it does under spawn, and starts no run of its own.
     with process_state.importing_main():
         multiprocessing.spawn.prepare(preparation)
-    sent: tuple[Job, list[Any]] = pickle.loads(users_part)
-    job, shared_tensors = sent
+    sent: tuple[Job, list[Any], list[object]] = pickle.loads(users_part)
+    job, shared_tensors, hookspecs.added[:] = sent
     for tensor in shared_tensors:
         tensor.share_memory_()
     return job

@@ -9,22 +9,29 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Callable
 
 import torch.distributed
 
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.protocol.channel import TRAINER, Channel
+from pytest_dataloader.protocol import stalls
+from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.protocol.setup import TrainerSetup
 from pytest_dataloader.system import processes
 
 _LOOPBACKS = {"linux": "lo", "darwin": "lo0"}
-_POLL_SECONDS = 0.001
 #: Between the seeds of two ranks, so that a script which adds its rank to one meets no other's.
 _SEEDS_APART = 1_000_003
 
 
+@changes.condition(
+    "`world_size` gives each trainer torchrun's variables and a gloo group. Fresh ranks differ in "
+    "their hash seed, as under torchrun.",
+    test="test_each_rank_is_set_up_as_by_torchrun",
+)
 def join(setup: TrainerSetup) -> None:
     """Does what torchrun and `init_process_group` do. The ranks meet in a file, not at a port."""
     plan, rank = setup.process.plan, setup.process.rank
@@ -64,6 +71,11 @@ def seed_of(plan: Plan, rank: int) -> int:
     return plan.settings.seed + (_SEEDS_APART * (rank + 1) if plan.experiment.seeds_apart else 0)
 
 
+@changes.condition(
+    "Ranks take their steps together, as a gradient's all-reduce makes them, so their peaks fall "
+    "together.",
+    test="test_the_ranks_share_one_shm",
+)
 def keep_step(channel: Channel, patience: float) -> bool:
     """Waits until every rank has come to this step, as the all-reduce of a gradient does.
 
@@ -71,16 +83,17 @@ def keep_step(channel: Channel, patience: float) -> bool:
     """
     own = channel.slot(TRAINER)
     own.steps += 1
-    ticks, moved_at = None, 0.0
-    while late := [other for other in channel.others if _is_behind(other, own.steps)]:
-        slots = [slot for other in late for slot in other.active().values()]
-        before, ticks = ticks, [slot.ticks for slot in slots]
-        if ticks != before or any(slot.phase in (Phase.BOOT, Phase.SOURCE) for slot in slots):
-            moved_at = time.monotonic()
-        elif time.monotonic() > moved_at + patience:
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True
+    return wait_for_ranks(
+        lambda: [other for other in channel.others if _is_behind(other, own.steps)], patience
+    )
+
+
+def wait_for_ranks(late: Callable[[], list[Channel]], patience: float) -> bool:
+    def slots() -> list[Slot] | None:
+        ranks = late()
+        return [slot for rank in ranks for slot in rank.active().values()] if ranks else None
+
+    return stalls.wait_for(slots, patience, lambda slot: slot.phase in (Phase.BOOT, Phase.SOURCE))
 
 
 def _is_behind(other: Channel, steps: int) -> bool:
@@ -88,6 +101,11 @@ def _is_behind(other: Channel, steps: int) -> bool:
     return bool(trainer.steps < steps and trainer.phase != Phase.DONE)
 
 
+@changes.condition(
+    "A rank that is done stays, since training goes on. Its exit would fail a collective that "
+    "should hang.",
+    test="test_a_skipped_collective_is_a_hang_with_every_stack",
+)
 def stay(channel: Channel) -> None:
     """A rank that is done waits for the reaper. Its exit would fail the others' collectives."""
     if channel.others:

@@ -1,4 +1,5 @@
-"""Lists what is alive when a pass ends: the run's processes, and the trainer's threads.
+"""Lists what is alive when a pass ends: the run's processes, and the threads of the trainer
+and its workers.
 
 The trainer calls `report`. What a worker leaves behind is adopted by the reaper, or by the warm
 template if that forked the worker, so the search starts at those two.
@@ -14,8 +15,10 @@ import time
 import psutil
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.protocol.lifetimes import Alive, Living
+from pytest_dataloader.model import changes
+from pytest_dataloader.protocol.channel import TRAINER
 from pytest_dataloader.protocol.programs import Train
+from pytest_dataloader.protocol.progress import Alive, Living
 from pytest_dataloader.system import processes
 
 #: After an experiment's last pass, what is only finishing its work gets this long to do so.
@@ -43,6 +46,10 @@ def look_beside(warm_worker: int) -> None:
             _templates.add(psutil.Process(warm_worker).ppid())
 
 
+@changes.tap(
+    "With several epochs, the processes and threads that are alive are listed after each.",
+    test="test_what_does_not_pile_up_is_no_leak",
+)
 def report() -> None:
     global _alive_before
     if not _is_wanted():
@@ -74,7 +81,19 @@ def _living() -> tuple[Living, ...]:
         for thread in threading.enumerate()
         if thread.native_id and thread.name not in _PASSING_THREADS
     ]
-    return (*_processes(), *threads)
+    return (*_processes(), *threads, *_threads_of_workers())
+
+
+def _threads_of_workers() -> list[Living]:
+    """Only persistent workers are still there."""
+    found = []
+    for number, slot in current_reporter().channel.active().items():
+        with contextlib.suppress(psutil.Error):
+            threads = psutil.Process(slot.pid).threads() if number != TRAINER else []
+            found += [
+                Living(True, each.id, f"a thread of worker {slot.worker}") for each in threads
+            ]
+    return found
 
 
 def _processes() -> list[Living]:

@@ -7,23 +7,31 @@ so that a mistake here shows as a disagreement.
 from __future__ import annotations
 
 import collections
+import gc
 import itertools
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import counting, kept_iterators, workers
+from pytest_dataloader.child.trainer import cell_loader as kept_iterators
+from pytest_dataloader.child.trainer import experiments, workers
 from pytest_dataloader.child.trainer.building import Builder
 from pytest_dataloader.child.trainer.callbacks import Callbacks
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
+from pytest_dataloader.child.trainer.experiments import Rereading
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
-from pytest_dataloader.child.trainer.rereading import Rereading
 from pytest_dataloader.compat import torch_internals
-from pytest_dataloader.objects import generators, sources
+from pytest_dataloader.objects import generators, snapshot, sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.programs import Pass, Train
 from pytest_dataloader.protocol.progress import Phase
+
+#: A slow record is read fewer times than an experiment asks for.
+_REPEATING_SECONDS = 2.0
+#: The groups of loaders that live together. Each is built when it is asked for.
+Stages = Iterator[list[sources.Loader]]
 
 
 @dataclass
@@ -35,17 +43,44 @@ class _Running:
     held: collections.deque[Any] = field(default_factory=collections.deque)
 
 
-class Loop:
-    def __init__(self, job: Job, pacer: Pacer, builder: Builder) -> None:
-        self._pacer, self._builder = pacer, builder
-        self._callbacks = Callbacks(job)
+class ProgramRunner:
+    """Carries out a program. The trainer calls `build`, and gives the loaders to `run`.
+
+    A script builds its own loaders, so for one of those only `run` is called.
+    """
+
+    def __init__(self, job: Job, pacer: Pacer, built_in_test: bool) -> None:
+        self._job, self._pacer = job, pacer
         self._reporter = current_reporter()
+        self._builder = Builder(job, pacer, built_in_test)
+
+    @classmethod
+    def before_import(cls) -> None:
+        """Is called before a command's target is imported."""
+
+    def build(self) -> Stages:
+        return self._builder.stages()
+
+    def run(self, stages: Stages) -> None:
+        raise NotImplementedError
+
+
+class Loop(ProgramRunner):
+    """Iterates the loaders, as the plan's passes and experiment say."""
+
+    def __init__(self, job: Job, pacer: Pacer, built_in_test: bool) -> None:
+        super().__init__(job, pacer, built_in_test)
+        self._callbacks = Callbacks(job)
         self._settings = self._reporter.plan.settings
         self._experiment = self._reporter.plan.experiment
         #: Empty, unless an extra run asks for passes of its own.
         self._replayed = self._reporter.plan.replay.passes
 
-    def run(self, stages: Iterator[list[sources.Loader]]) -> None:
+    def run(self, stages: Stages) -> None:
+        if reduction := self._job.reduced_to:
+            loader = next(stages)[0]
+            outer, inner = reduction.apply_to(loader.outer, loader.inner)
+            stages = iter([[replace(loader, outer=outer, inner=inner)]])
         loaders = []
         for stage in stages:
             loaders += stage
@@ -68,10 +103,14 @@ class Loop:
         rereading = Rereading(stage[0].cell_loader.roots)
         for number, planned in enumerate(passes):
             for running in stage:
+                if planned.order is not None:
+                    running.cell_loader.restore_sampler()
                 if planned.epoch != last_epoch:
                     self._callbacks.before_epoch(running.outer, running.cell_loader, planned.epoch)
                 if self._reporter.plan.experiment.sets_epoch:
                     running.cell_loader.loader.dataset.set_epoch(planned.epoch)
+                if planned.epoch == 1 and self._experiment.assign:
+                    snapshot.assign(running.cell_loader.roots, self._experiment.assign)
                 if planned.order is not None:
                     running.cell_loader.replay(planned.order)
             last_epoch = planned.epoch
@@ -79,14 +118,37 @@ class Loop:
                 generators.seed_globals(planned.seed)
             rereading.rewind(planned.seed)
             rereading.report_stores()
+            if self._experiment.surveys:
+                experiments.report_inherited(stage[0].cell_loader.roots)
+                continue
+            if self._experiment.collects_first:
+                gc.collect()
+            if self._experiment.find_last is not None:
+                experiments.report_last(stage[0].cell_loader.loader, self._experiment.find_last)
+                continue
             if self._experiment.ask_length or self._experiment.count_requests:
                 for running in stage:
-                    counting.report(running.outer, running.cell_loader.loader)
+                    experiments.report_counts(running.outer, running.cell_loader.loader)
+                continue
+            if self._experiment.repeats:
+                self._repeat(stage[0], number)
                 continue
             turns = [self._iterate(running, number) for running in stage]
             for _ in itertools.zip_longest(*turns):
                 pass
         rereading.report_stores()
+
+    def _repeat(self, running: _Running, epoch: int) -> None:
+        errors, deadline = [], time.monotonic() + _REPEATING_SECONDS
+        for _ in range(self._experiment.repeats):
+            try:
+                collections.deque(self._iterate(running, epoch), maxlen=0)
+            except Exception as error:
+                errors.append(error)
+            if time.monotonic() > deadline:
+                break
+        if errors:
+            raise errors[0]
 
     def _iterate(self, running: _Running, epoch: int) -> Iterator[None]:
         """One pass, which pauses after its start and after each batch."""
@@ -126,5 +188,5 @@ class Loop:
     def _start(self, running: _Running, epoch: int) -> Any:
         predates_the_cell = epoch == 0 and not self._builder.has_started(running.cell_loader)
         if predates_the_cell or self._replayed:
-            kept_iterators.restart(running.outer, running.cell_loader.loader)
+            kept_iterators.restart_kept_iterators(running.outer, running.cell_loader.loader)
         return iter(running.outer)

@@ -1,23 +1,30 @@
-"""The trainer's readings of shared memory and of the container's total, taken at each step."""
+"""The trainer's readings: of shared memory and the container at each step, and of the sampler."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-from pytest_dataloader.child.taps.reporter import Reporter
+from pytest_dataloader.child.taps import cuda
+from pytest_dataloader.child.taps.reporter import Reporter, current_reporter
 from pytest_dataloader.child.taps.sharing import NO_SPACE
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.objects import structure
 from pytest_dataloader.objects.graph import is_tensor, walk
-from pytest_dataloader.protocol.batches import ShmFull, ShmUse
 from pytest_dataloader.protocol.container import Container
-from pytest_dataloader.protocol.progress import LoaderInfo
+from pytest_dataloader.protocol.progress import LoaderInfo, Phase
+from pytest_dataloader.protocol.usage import SamplerCost, ShmFull, ShmUse
+from pytest_dataloader.system import memory
 from pytest_dataloader.system.shm.emulated import semaphore_bytes
 
 #: Adding up the container's memory may take at most one part in this many of the time.
 _MEMORY_SHARE = 4
+#: Only a sampler that takes this many bytes is asked for its length, which runs the user's code.
+_COSTLY_SAMPLER = 2**24
 
 
 class ShmMeter:
@@ -78,7 +85,8 @@ class MemoryMeter:
         self._next_reading_at = 0.0
 
     def note_batch(self, info: LoaderInfo, batch: Any) -> None:
-        if self._limit and info.pin_memory:
+        # Simulated pinning makes plain copies, which the trainer's own memory already shows.
+        if self._limit and info.pin_memory and not cuda.is_simulated():
             # A loader that one line builds again reuses the blocks of the last.
             owner = info.built_at or info.number
             in_flight = structure.pinned_bytes(batch) * info.in_flight
@@ -98,3 +106,37 @@ class MemoryMeter:
         # The last batch is always read, since a leak is largest there.
         if batches + 1 != info.length:
             self._next_reading_at = began + _MEMORY_SHARE * (time.monotonic() - began)
+
+
+def draw_request(next_request: Callable[[], Any], cell_loader: CellLoader, is_first: bool) -> Any:
+    reporter = current_reporter()
+    # A shuffling sampler builds its whole list of indices at the first draw.
+    measures = is_first and reporter.plan.memory_limit
+    heap_before = _heap() if measures else 0
+    reporter.slot.enter(Phase.SAMPLER)
+    try:
+        request = next_request()
+        if measures:
+            reporter.emit(_cost(cell_loader, _heap() - heap_before))
+        return request
+    except StopIteration:
+        raise
+    except BaseException as error:
+        reporter.report(Phase.SAMPLER, error)
+        raise
+    finally:
+        reporter.slot.enter(Phase.LOOP)
+
+
+def _heap() -> int:
+    return memory.read(os.getpid()).heap
+
+
+def _cost(cell_loader: CellLoader, grown: int) -> SamplerCost:
+    sampler, loader = cell_loader.sampler, cell_loader.loader
+    indices = None
+    if grown >= _COSTLY_SAMPLER:
+        with contextlib.suppress(Exception):
+            # A batch sampler's own length counts batches.
+            indices = len(sampler if sampler is loader.sampler else loader.dataset)
+    return SamplerCost(type(sampler).__name__, indices, grown)

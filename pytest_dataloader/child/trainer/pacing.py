@@ -13,15 +13,16 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import group, leftovers, sampling, workers
+from pytest_dataloader.child.trainer import group, leftovers, meters, workers
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.meters import MemoryMeter, ShmMeter
 from pytest_dataloader.compat import torch_internals
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import open_files
 from pytest_dataloader.protocol.container import Container
-from pytest_dataloader.protocol.programs import MeasureSpeed
-from pytest_dataloader.protocol.progress import Note, PassDone, Phase
+from pytest_dataloader.protocol.faults import Reraised
+from pytest_dataloader.protocol.progress import PassDone, Phase, Received, StoppedPacing, Turned
 from pytest_dataloader.protocol.samples import SharedOffsets
 
 #: With no limit to check, a worker that makes no progress is waited for no longer than this.
@@ -42,6 +43,12 @@ class Pacer:
         torch_internals.around_next_index(self._next_index)
         torch_internals.around_reraise(self._reraise)
 
+    @changes.condition(
+        "The verdict is that of a slow step, in a loop that holds `held` batches.",
+        test="workers_that_wait_for_the_loop",
+        blind_spot="Workers that stand still are not waited for, and a caveat says that the peak "
+        "is estimated.",
+    )
     def wait_for_prefetch(self) -> None:
         """A worker may itself be waiting for the loop, so this gives up, once and for all."""
         plan = self.reporter.plan
@@ -65,11 +72,11 @@ class Pacer:
         self._has_given_up = not wait()
         slot.enter(Phase.CALLBACK)
         if self._has_given_up:
-            self.reporter.emit(Note("stopped_pacing", True))
+            self.reporter.emit(StoppedPacing())
 
     def phase_of(self, error: BaseException) -> Phase:
         """`iter(sampler)` raises before any index is drawn, so only its frames tell of it."""
-        loader = self.current.loader if self.current else None
+        loader = self.current.cell_loader.loader if self.current else None
         if loader is not None:
             samplers = {id(loader.sampler), id(loader.batch_sampler)} - {id(None)}
             for frame, _ in traceback.walk_tb(error.__traceback__):
@@ -79,7 +86,7 @@ class Pacer:
 
     def _reraise(self, real: Callable[..., Any], wrapper: Any) -> Any:
         if not self.reporter.in_worker:
-            self.reporter.emit(Note("reraised"))
+            self.reporter.emit(Reraised())
         return real(wrapper)
 
     def _next_index(self, real: Callable[..., Any], iterator: Any) -> Any:
@@ -87,7 +94,7 @@ class Pacer:
         if not (in_trainer and self.current and self.reporter.slot.phase == Phase.LOOP):
             return real(iterator)
         is_first, self.current.has_drawn = not self.current.has_drawn, True
-        return sampling.draw(lambda: real(iterator), self.current.cell_loader, is_first)
+        return meters.draw_request(lambda: real(iterator), self.current.cell_loader, is_first)
 
 
 class PacedPass:
@@ -114,10 +121,13 @@ class PacedPass:
     def _wait_for_ranks(self) -> None:
         self._pacer.wait_for_ranks()
 
+    def _roots(self) -> dict[str, Any]:
+        return {**self.cell_loader.roots, "loader": self.loader}
+
     def _become_current(self) -> None:
         slot = self._reporter.slot
         self._pacer.current = self
-        self._reporter.roots = {**self.cell_loader.roots, "loader": self.loader}
+        self._reporter.roots = self._roots()
         slot.loader, slot.epoch = self.cell_loader.info.number, self._epoch
         slot.enter(Phase.LOOP)
 
@@ -139,27 +149,31 @@ class PacedPass:
         return iterator
 
     def next(self, iterator: Any) -> Any:
+        return self.take(lambda: next(iterator))
+
+    def take(self, next_batch: Callable[[], Any]) -> Any:
         reporter, info = self._reporter, self.cell_loader.info
         if self._pacer.current is not self:
-            reporter.emit(Note("current", info.number))
+            reporter.emit(Turned(info.number))
         self._become_current()
-        batch = next(iterator)
+        batch = next_batch()
         self._last_at = time.monotonic()
         if not self.batches:
             self._first_at = self._last_at
             self._check_workers()
+            self.cell_loader.note_first_batch(self._epoch)
         self.batches += 1
-        reporter.emit(Note("batch_from", info.number))
+        reporter.emit(Received(info.number))
         self._pacer.memory.note_batch(info, batch)
         reporter.slot.warmed = True
         reporter.slot.enter(Phase.CALLBACK)
         return batch
 
     def _check_workers(self) -> None:
-        context, info = self.cell_loader.context, self.cell_loader.info
-        if not context or context.started >= info.workers:
+        own, info = self.cell_loader.group, self.cell_loader.info
+        if not own or own.started >= info.workers:
             return
-        shortfall = f"{info.name} started {context.started} of the {info.workers} workers asked for"
+        shortfall = f"{info.name} started {own.started} of the {info.workers} workers asked for"
         if not self._reporter.setup.in_script:
             raise UsageError(
                 f"{shortfall}, so it cannot be varied: check its dataset, or a plain DataLoader "
@@ -172,7 +186,7 @@ class PacedPass:
         plan = self._reporter.plan
         if plan.paced:
             return True
-        if plan.backend is None or isinstance(plan.program, MeasureSpeed):
+        if plan.backend is None or not plan.program.fills_prefetch:
             return False
         return self.batches <= max(2, plan.settings.held)
 
@@ -189,7 +203,7 @@ class PacedPass:
 
     def end(self, cut_short: bool) -> None:
         self._become_current()
-        self._report_moved_files()
+        self.report_moved_files()
         self._report_done(cut_short)
         workers.report_bad_exits()
         leftovers.report()
@@ -201,7 +215,7 @@ class PacedPass:
         done = PassDone(number, self._epoch, self.batches, cut_short, seconds, dropped)
         self._reporter.emit(done)
 
-    def _report_moved_files(self) -> None:
+    def report_moved_files(self) -> None:
         """Only the workers read, so a position that moved here is one that they share."""
         if self._offsets:
             now = open_files.offsets(self.cell_loader.roots)
@@ -220,5 +234,5 @@ class PacedPass:
         if self in self._pacer.open_passes:
             self._pacer.open_passes.remove(self)
         if self._pacer.current is self:
-            self._reporter.roots = dict(self.cell_loader.roots)
+            self._reporter.roots.pop("loader", None)
         self.loader = None

@@ -18,18 +18,21 @@ from typing import Any, NoReturn
 
 import psutil
 
-from pytest_dataloader.child.trainer import conditions, group, script, script_start, targets
-from pytest_dataloader.child.trainer.script_follower import Follower
-from pytest_dataloader.compat import exit_handlers, loader_hooks, process_state, resource_tracker
+from pytest_dataloader.child.follow import iterations
+from pytest_dataloader.child.follow.hooks import ScriptHooks
+from pytest_dataloader.child.taps.unfinished import Killer
+from pytest_dataloader.child.trainer import conditions, group, targets
+from pytest_dataloader.compat import loader_hooks, process_state, resource_tracker
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import builders, generators, sources, unpacking
 from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.descendants import FIRST, ScriptChannel
-from pytest_dataloader.protocol.faults import Failure
+from pytest_dataloader.protocol.faults import Failure, Surfaced
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.progress import Note, PassDone, Phase
+from pytest_dataloader.protocol.progress import Finished, PassDone, Phase, Received, Refused
 from pytest_dataloader.protocol.setup import TrainerSetup
 from pytest_dataloader.system import descriptors, processes
 from pytest_dataloader.system.shm import tmpfs
@@ -74,7 +77,7 @@ class PlainPass:
             # The workers were not done after all, so they pause for longer than was thought.
             self._quiet = max(self._quiet, min(2 * (time.monotonic() - asked_at), _LONGEST_STEP))
         self.batches += 1
-        self._channel.emit(Note("batch_from", self._number))
+        self._channel.emit(Received(self._number))
         self._slot.warmed = True
         self._slot.enter(Phase.CALLBACK)
         return batch
@@ -123,12 +126,16 @@ class PlainObserver:
         return PlainPass(self._plan, self._channel, number, epoch)
 
 
+@changes.condition(
+    "The referee gives the cell's workers to a loader that its source iterates, too.",
+    test="test_the_referee_agrees",
+)
 class PlainTrainer:
     def __init__(self, job: Job, setup: TrainerSetup) -> None:
         self._job, self._setup, self._plan = job, setup, setup.process.plan
         self._channel = setup.process.open_channel()
-        self._follower: Follower | None = None
-        if setup.process.seat != FIRST:
+        self._script_hooks: ScriptHooks | None = None
+        if setup.process.member != FIRST:
             process_state.keep_sockets_in(self._channel.folder)
             if limit := self._plan.settings.open_files:
                 descriptors.set_limit(limit, descriptors.open_now())
@@ -146,41 +153,44 @@ class PlainTrainer:
             descriptors.set_limit(plan.settings.open_files)
         slot.enter(Phase.SOURCE)
         try:
-            if isinstance(self._job.source, Script):
+            if self._job.script:
                 generators.seed_globals(plan.settings.seed)
-                self._run_script(self._job.source)
+                self._run_script(self._job.script)
             else:
                 self._train()
         except UsageError as error:
-            channel.emit(Note("refusal", str(error)))
+            channel.emit(Refused(str(error)))
             self._leave()
         except BaseException as error:
             self.report(error)
             self._leave()
-        if not isinstance(self._job.source, Script):
-            exit_handlers.run_programs_handlers()
+        if not self._job.script:
+            process_state.run_programs_exit_handlers()
         self._finish()
 
     def _run_script(self, source: Script) -> None:
-        follower = Follower(self._setup, functools.partial(PlainTrainer, self._job))
-        runner = follower.seat(self)
-        follower.install()
-        runner.run(lambda: script_start.start(self._job, source, self._setup))
+        script_hooks = ScriptHooks(self._setup, functools.partial(PlainTrainer, self._job))
+        runner = script_hooks.become_trainer(self)
+        script_hooks.install()
+        runner.run(lambda: source.start(self._job, self._setup))
 
-    def runner(self, follower: Follower) -> script.Runner:
-        self._follower = follower
+    def runner(self, script_hooks: ScriptHooks) -> iterations.Runner:
+        self._script_hooks = script_hooks
         source, settings = self._job.source, self._plan.settings
         observer = PlainObserver(self._plan, self._channel)
-        return script.Runner(source, settings, self._channel, observer, follower, self._finish)
+        return iterations.Runner(
+            source, settings, self._channel, observer, script_hooks, self._finish
+        )
 
     def become_rank(self, rank: int, size: int) -> None:
         """Nothing here depends on the rank."""
 
     def report(self, error: BaseException) -> None:
         phase = Phase(self._channel.slot(TRAINER).phase)
-        self._channel.emit(Note("surfaced", Failure(phase, describe(error))))
+        self._channel.emit(Surfaced(Failure(phase, describe(error))))
 
     def _train(self) -> None:
+        Killer(self._channel, self._plan, reaper=os.getppid()).guard_termination()
         for stage in self._stages():
             self._run_stage(stage)
 
@@ -240,12 +250,12 @@ class PlainTrainer:
             yield
 
     def _finish(self) -> NoReturn:
-        self._channel.emit(Note("finished", True))
+        self._channel.emit(Finished())
         self._leave()
 
     def _leave(self) -> NoReturn:
-        if self._follower:
-            self._follower.leave()
+        if self._script_hooks:
+            self._script_hooks.leave()
         self._channel.slot(TRAINER).enter(Phase.DONE)
         flush_streams()
         group.stay(self._channel)

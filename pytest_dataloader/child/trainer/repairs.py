@@ -23,7 +23,8 @@ from typing import Any
 import torch
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.compat import exit_handlers, process_state, torch_internals
+from pytest_dataloader.compat import process_state, torch_internals
+from pytest_dataloader.model import changes
 from pytest_dataloader.objects import sources
 from pytest_dataloader.objects.graph import is_a, is_tensor, walk
 from pytest_dataloader.protocol.plan import Plan
@@ -32,10 +33,17 @@ from pytest_dataloader.system import descriptors, openmp
 _PYTEST_PACKAGES = ("_pytest", "pytest_timeout", "xdist", "execnet")
 
 
+@changes.repair(
+    "The test process's objects are frozen, since collecting its garbage would run finalizers "
+    "twice. The trainer's own garbage is collected.",
+    test="files_closed_by_the_collector",
+    blind_spot="Under a memory limit, a caveat says when a worker's full collection skipped those "
+    "objects.",
+)
 def shed_test_process(pytest_filters: list[Any]) -> None:
     # The test's garbage has finalizers, such as those that delete temporary folders.
     gc.freeze()
-    exit_handlers.forget_handlers()
+    process_state.forget_exit_handlers()
     _drop_pytest_signal_handlers()
     _drop_pytest_warning_filters(pytest_filters)
     _drop_pytest_log_handlers()
@@ -48,12 +56,20 @@ def _is_pytests(value: Any) -> bool:
     return module.partition(".")[0] in _PYTEST_PACKAGES
 
 
+@changes.repair(
+    "pytest-timeout's alarm handler would fail the trainer. Other handlers stay.",
+    test="own_alarm_handler",
+)
 def _drop_pytest_signal_handlers() -> None:
     for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGCHLD):
         if _is_pytests(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
 
 
+@changes.repair(
+    "pytest's `-W error` is not in training. Filters that the test or the source added stay.",
+    test="warnings_made_errors",
+)
 def _drop_pytest_warning_filters(pytest_filters: list[Any]) -> None:
     """`-W error` is for the test. In training a warning is printed and loading goes on."""
     # By identity, since the user's code may have added an equal filter.
@@ -65,12 +81,20 @@ def _drop_pytest_warning_filters(pytest_filters: list[Any]) -> None:
     process_state.print_warnings()
 
 
+@changes.repair(
+    "pytest's log handlers keep every record, which would look like a leak.",
+    test="test_log_records_are_not_kept",
+)
 def _drop_pytest_log_handlers() -> None:
     """They keep every record, which would look like a leak, and show none of them."""
     root = logging.getLogger()
     root.handlers = [handler for handler in root.handlers if not _is_pytests(handler)]
 
 
+@changes.repair(
+    "pytest's conftests share one name, by which only one of them can be pickled.",
+    test="test_datasets_in_test_files_and_conftests_reach_spawned_workers",
+)
 def rename_modules(modules: Mapping[str, ModuleType]) -> None:
     """Gives conftests that share one name a name each, by which their classes can be pickled."""
     for name, module in modules.items():
@@ -80,6 +104,11 @@ def rename_modules(modules: Mapping[str, ModuleType]) -> None:
                 value.__module__ = name
 
 
+@changes.repair(
+    "A lock that the test made under its own default would be made for the cell's in training.",
+    test="counter_of_the_default_context",
+    blind_spot="A caveat says that a lock was made again.",
+)
 def name_locks(plan: Plan) -> None:
     """A lock that was made for fork has no name by which a spawned worker could open it.
 
@@ -117,6 +146,10 @@ def take_over_objects(source: Any, built_in_test: bool) -> None:
             openmp.start_pool()
 
 
+@changes.repair(
+    "Only a process's parent may ask whether it is alive, and in training that is the trainer.",
+    test="sampler_that_asks_after_its_helpers",
+)
 def _adopt_helpers(source: Any) -> bool:
     """Lets the trainer ask after the test's child processes, as only their parent may.
 
@@ -130,6 +163,12 @@ def _adopt_helpers(source: Any) -> bool:
     return any(adopted)
 
 
+@changes.repair(
+    "Tensors that the test shared must count toward the limit, and keep the test's values.",
+    test="test_the_users_objects_are_untouched",
+    blind_spot="They stay shared with a helper process, and a caveat says that they are not "
+    "counted.",
+)
 def _own_shared_tensors(roots: Mapping[str, Any], has_helpers: bool) -> None:
     """Copies tensors that the test process shared: they then count, and writes stay here."""
     # By the old storage's address. That storage is kept too, so that the address stays its own.

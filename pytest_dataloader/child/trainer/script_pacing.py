@@ -7,20 +7,28 @@ keeps step only with those that are in the same pass, which each shows on its bo
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import os
+import sys
 import time
 import zlib
 from dataclasses import replace
 from typing import Any
 
-from pytest_dataloader.child.trainer import script_training
+import torch.distributed
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from pytest_dataloader.child.trainer import group
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
+from pytest_dataloader.model import changes
 from pytest_dataloader.objects import samplers, sources
+from pytest_dataloader.objects.graph import attributes, is_a
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.descendants import ScriptChannel
 from pytest_dataloader.protocol.programs import Train
-from pytest_dataloader.protocol.progress import Note, Phase
+from pytest_dataloader.protocol.progress import DatasetLength, Trained
 
 #: A slot's `steps` holds a number for the pass above these bits, and the step in them.
 _STEP_BITS = 31
@@ -28,7 +36,6 @@ _STEP_BITS = 31
 _OPENING_STEPS = 2
 #: A rank that does other work is waited for this long, once in each pass.
 _ARRIVAL_SECONDS = 2.0
-_POLL_SECONDS = 0.001
 
 
 class ScriptObserver:
@@ -55,28 +62,23 @@ class ScriptObserver:
             return
         if not info.stream and sources.asks_for_length(loader):
             with contextlib.suppress(Exception):
-                self._reporter.emit(Note("dataset_length", (info.number, len(loader.dataset))))
+                self._reporter.emit(DatasetLength(info.number, len(loader.dataset)))
         if not self._hears_steps:
             self._hears_steps = True
-            script_training.hear_steps(self._pacer)
+            hear_steps(self._pacer)
 
     def forget(self, number: int) -> None:
-        self._loaders.pop(number, None)
+        gone = self._loaders.pop(number, None)
+        if self._pacer.current and self._pacer.current.cell_loader is gone:
+            # The script may count on its dataset being freed with the loader.
+            self._reporter.roots = {}
 
     def new_pass(self, loader: Any, number: int, epoch: int) -> PacedPass:
         cell_loader = self._loaders[number]
         if open_passes := self._pacer.open_passes:
             # It runs in the middle of another loader's epoch.
             cell_loader.info = replace(cell_loader.info, stage=open_passes[0].stage)
-        if self._reporter.plan.only_watches:
-            return _WatchedPass(self._pacer, cell_loader, epoch)
         return _ScriptPass(self._pacer, cell_loader, epoch)
-
-
-class _WatchedPass(PacedPass):
-    def hold(self) -> None:
-        if self.batches == 1 and not self.epoch:
-            self._pacer.shm.report_base(self.cell_loader)
 
 
 class _ScriptPass(PacedPass):
@@ -96,18 +98,14 @@ class _ScriptPass(PacedPass):
         step = _OPENING_STEPS + self.batches if self.batches else self._waits
         self._reporter.slot.steps = self._number << _STEP_BITS | step
         peers, patience = channel.peers(), self._reporter.plan.settings.stall / 2
-        began = moved_at = time.monotonic()
-        ticks = None
-        while True:
-            may_arrive = self._waits == 1 and time.monotonic() < began + _ARRIVAL_SECONDS
-            if not (late := [peer for peer in peers if self._is_late(peer, step, may_arrive)]):
-                return True
-            before, ticks = ticks, [slot.ticks for peer in late for slot in peer.active().values()]
-            if ticks != before or may_arrive or any(map(_is_starting, late)):
-                moved_at = time.monotonic()
-            elif time.monotonic() > moved_at + patience:
-                return False
-            time.sleep(_POLL_SECONDS)
+        # Only before a pass's first step may a rank still be on its way to that pass.
+        arrival = time.monotonic() + (_ARRIVAL_SECONDS if self._waits == 1 else 0)
+
+        def late() -> list[Channel]:
+            may_arrive = time.monotonic() < arrival
+            return [peer for peer in peers if self._is_late(peer, step, may_arrive)]
+
+        return group.wait_for_ranks(late, max(patience, arrival - time.monotonic()))
 
     def _is_late(self, peer: Channel, step: int, may_arrive: bool) -> bool:
         if not (trainer := peer.active().get(TRAINER)):
@@ -123,5 +121,37 @@ class _ScriptPass(PacedPass):
         super()._let_go()
 
 
-def _is_starting(peer: Channel) -> bool:
-    return any(slot.phase == Phase.BOOT for slot in peer.active().values())
+# Which passes of a script's rank train its model.
+#
+# Healthy code often evaluates all the data on every rank, in a fixed order. And ranks that each
+# hold a part of one model must read the same data. So the checks across ranks need to know both.
+
+
+@changes.tap(
+    "In a script's rank, torch's hook for optimizers tells which loaders train the model.",
+    test="test_what_healthy_code_does_too_is_a_caveat",
+)
+def hear_steps(pacer: Pacer) -> None:
+    told: list[object] = [None]
+    is_data_parallel = functools.cache(_is_data_parallel)
+
+    def after_step(*_: Any) -> None:
+        one_pass = pacer.current
+        if one_pass and one_pass is not told[0] and one_pass in pacer.open_passes:
+            told[0] = one_pass
+            number = one_pass.cell_loader.info.number
+            pacer.reporter.emit(Trained(number, one_pass.epoch, is_data_parallel()))
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def _is_data_parallel() -> bool:
+    """Whether a DDP or FSDP wrapper spans all ranks."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    kinds = [torch.nn.parallel.DistributedDataParallel]
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        kinds.append(fsdp.FullyShardedDataParallel)
+    wrappers = (each for each in gc.get_objects() if is_a(each, tuple(kinds)))
+    groups = (attributes(wrapper).get("process_group") for wrapper in wrappers)
+    return any(each and each.size() == torch.distributed.get_world_size() for each in groups)

@@ -4,8 +4,8 @@
 supervisor that it finished, what it refused, or what error reached the training loop. Any other
 end counts as a crash.
 
-A process that a script starts is already running its code. Its `Follower` makes a trainer for it,
-and never calls `run`.
+A process that a script starts is already running its code. Its `ScriptHooks` makes a trainer for
+it, and never calls `run`.
 """
 
 from __future__ import annotations
@@ -17,32 +17,33 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from pytest_dataloader import hookspecs
+from pytest_dataloader.child.follow import iterations
+from pytest_dataloader.child.follow.hooks import ScriptHooks
+from pytest_dataloader.child.follow.loaders import Observer
 from pytest_dataloader.child.taps.install import join_run
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.taps.sample_hooks import SampleHooks
+from pytest_dataloader.child.taps.unfinished import Killer
 from pytest_dataloader.child.trainer import (
     group,
-    programs,
     repairs,
-    script,
-    script_start,
     targets,
-    worker_context,
+    worker_processes,
     workers,
 )
 from pytest_dataloader.child.trainer.callbacks import CallbackFailed
 from pytest_dataloader.child.trainer.pacing import Pacer
 from pytest_dataloader.child.trainer.referee import PlainObserver
-from pytest_dataloader.child.trainer.script_follower import Follower
-from pytest_dataloader.child.trainer.script_loaders import Observer
 from pytest_dataloader.child.trainer.script_pacing import ScriptObserver
-from pytest_dataloader.compat import exit_handlers, process_state, resource_tracker
+from pytest_dataloader.compat import process_state, resource_tracker
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.objects import generators, open_files, sources
 from pytest_dataloader.protocol.descendants import FIRST, RUN
+from pytest_dataloader.protocol.faults import Surfaced
 from pytest_dataloader.protocol.job import Job, Script
-from pytest_dataloader.protocol.progress import Note, Phase
+from pytest_dataloader.protocol.progress import Finished, Phase, Refused, Restarted
 from pytest_dataloader.protocol.setup import TrainerSetup
 from pytest_dataloader.system import descriptors, environment, processes
 from pytest_dataloader.system.shm import emulated
@@ -58,9 +59,9 @@ class Trainer:
         self._is_forked = setup.process.is_forked
         folder = setup.process.folder
         process_state.keep_sockets_in(folder)
-        worker_context.skip_main_module()
+        worker_processes.skip_main_module()
         # Any other is a process that a script has started, and that joins a run in progress.
-        is_first = setup.process.seat == FIRST
+        is_first = setup.process.member == FIRST
         if self._plan.backend == "emulated" and is_first:
             emulated.begin(folder)
         if setup.template_socket is not None:
@@ -73,9 +74,12 @@ class Trainer:
         else:
             workers.known.clear()
             self._reporter.slot.enter(Phase.SOURCE)
-        self._follower: Follower | None = None
+        self._script_hooks: ScriptHooks | None = None
         self._pacer = Pacer(setup.container)
         if limit := self._plan.settings.open_files:
+            # An import takes a descriptor, and the source may hold all that are left.
+            self._plan.program.load_runner()
+            hookspecs.hooks()
             users = open_files.held_by(job.source)
             others = [each for each in descriptors.open_now() if each not in users]
             descriptors.set_limit(limit, others)
@@ -83,8 +87,8 @@ class Trainer:
     def run(self) -> NoReturn:
         self._reporter.slot.enter(Phase.SOURCE)
         with self._reporting():
-            if isinstance(self._job.source, Script):
-                self._run_script(self._job.source)
+            if self._job.script:
+                self._run_script(self._job.script)
             else:
                 self._run_source()
         self._finish()
@@ -95,35 +99,38 @@ class Trainer:
 
     def _run_source(self) -> None:
         built_in_test = self._is_forked and sources.is_built(self._job.source)
+        Killer(self._reporter.channel, self._plan, reaper=os.getppid()).guard_termination()
         group.join(self._setup)
+        runner = self._plan.program.load_runner()
+        runner.before_import()
         job = targets.resolved(self._job)
         if job.sample_id or job.each_sample:
             hooks = SampleHooks(job.sample_id, job.each_sample)
             self._reporter.setup = replace(self._reporter.setup, hooks=hooks)
         if self._is_forked:
             repairs.take_over_objects(job.source, built_in_test)
-        program = programs.runner_for(job, self._pacer, built_in_test)
+        program = runner(job, self._pacer, built_in_test)
         self._begin()
         program.run(program.build())
 
     def _run_script(self, source: Script) -> None:
-        follower = Follower(self._setup, functools.partial(Trainer, self._job))
-        runner = follower.seat(self)
-        follower.install()
+        script_hooks = ScriptHooks(self._setup, functools.partial(Trainer, self._job))
+        runner = script_hooks.become_trainer(self)
+        script_hooks.install()
         self._begin()
-        runner.run(lambda: script_start.start(self._job, source, self._setup))
+        runner.run(lambda: source.start(self._job, self._setup))
 
-    def runner(self, follower: Follower) -> script.Runner:
-        self._follower = follower
+    def runner(self, script_hooks: ScriptHooks) -> iterations.Runner:
+        self._script_hooks = script_hooks
         source, channel = self._job.source, self._reporter.channel
         observer: Observer = ScriptObserver(self._pacer)
         if self._job.only_loader is not None:
             # The loaders before the wanted one are only got past, so they need no taps.
             observer = PlainObserver(self._plan, channel)
-        runner = script.Runner(
-            source, self._plan.settings, channel, observer, follower, self._finish
+        runner = iterations.Runner(
+            source, self._plan.settings, channel, observer, script_hooks, self._finish
         )
-        wanted = self._job.only_loader if self._setup.process.seat == FIRST else None
+        wanted = self._job.only_loader if self._setup.process.member == FIRST else None
         if self._job.only_loader is not None and source.only_key:
             runner.hand_over(source.only_key, self._take_over_from_script)
         elif wanted is not None:
@@ -136,10 +143,10 @@ class Trainer:
         reporter.setup = replace(reporter.setup, plan=reporter.plan, rank=rank)
 
     def _take_over_from_script(self, loader: Any) -> NoReturn:
-        self._reporter.emit(Note("restart"))
+        self._reporter.emit(Restarted())
         with self._reporting(), environment.changed(RUN, ""):
             job = replace(self._job, only_loader=None)
-            program = programs.runner_for(job, self._pacer, built_in_test=False)
+            program = self._plan.program.load_runner()(job, self._pacer, built_in_test=False)
             program.run(iter([[sources.Loader(loader, loader)]]))
         self._finish()
 
@@ -149,7 +156,7 @@ class Trainer:
         try:
             yield
         except UsageError as error:
-            self._reporter.emit(Note("refusal", str(error)))
+            self._reporter.emit(Refused(str(error)))
             self._leave()
         except CallbackFailed:
             self._leave()
@@ -162,20 +169,22 @@ class Trainer:
         processes.stop_hearing_of_children()
         workers.report_deaths()
         workers.report_bad_exits()
+        if self._pacer.current:
+            self._pacer.current.report_moved_files()
         failure = self._reporter.failure(self._pacer.phase_of(error), error)
-        self._reporter.emit(Note("surfaced", failure))
+        self._reporter.emit(Surfaced(failure))
 
     def _finish(self) -> NoReturn:
         self._reporter.slot.enter(Phase.CALLBACK)
-        if not isinstance(self._job.source, Script):
+        if not self._job.script:
             # The source may have registered some, such as the removal of a temporary folder.
-            exit_handlers.run_programs_handlers()
-        self._reporter.emit(Note("finished", True))
+            process_state.run_programs_exit_handlers()
+        self._reporter.emit(Finished())
         self._leave()
 
     def _leave(self) -> NoReturn:
-        if self._follower:
-            self._follower.leave()
+        if self._script_hooks:
+            self._script_hooks.leave()
         self._reporter.slot.enter(Phase.DONE)
         flush_streams()
         group.stay(self._reporter.channel)

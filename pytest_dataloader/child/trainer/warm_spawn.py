@@ -11,6 +11,8 @@ import select
 import socket
 from typing import Any
 
+from pytest_dataloader.compat import patches
+from pytest_dataloader.model import changes
 from pytest_dataloader.protocol.warm_requests import NUMBER, WorkerRequest
 
 #: In a trainer: the socket to ask through, and whether workers must join its namespace.
@@ -22,14 +24,14 @@ def use_template(descriptor: int, private_mount: bool) -> None:
     _template_socket = descriptor, private_mount
 
 
+@changes.condition(
+    "Under warm spawn, the template forks the worker in place of a new interpreter.",
+    test="test_a_spawned_worker_runs_its_finalizers",
+)
 class Popen(multiprocessing.popen_spawn_posix.Popen):
     def _launch(self, process: Any) -> None:
-        util: Any = multiprocessing.util
-        real, util.spawnv_passfds = util.spawnv_passfds, self._request_worker
-        try:
+        with patches.replace(multiprocessing.util, "spawnv_passfds", self._request_worker):
             super()._launch(process)  # type: ignore[misc]
-        finally:
-            util.spawnv_passfds = real
 
     def _request_worker(self, program: Any, command: list[str], passed: list[int]) -> int:
         assert _template_socket

@@ -1,7 +1,6 @@
 """What all launchers share: the reaper, under which every run's processes live.
 
 The supervisor calls `launch`. A subclass says only how the reaper's child becomes the trainer.
-The reaper is told to clean up over a socket, so it does so too when the controller is killed.
 """
 
 from __future__ import annotations
@@ -9,7 +8,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-import select
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -18,14 +16,16 @@ from typing import NoReturn
 
 import psutil
 
-from pytest_dataloader.child.reaper import reaper
+from pytest_dataloader.child.reaper.trainers import Trainers
+from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.setup import ProcessSetup, TrainerSetup
-from pytest_dataloader.runner import gpu
+from pytest_dataloader.runner import folders, gpu
 from pytest_dataloader.runner.launchers import warm
+from pytest_dataloader.runner.launchers.reaping import Reaper, reaper_for
 from pytest_dataloader.system import processes
 
 #: Turns the process that calls it into the trainer of this rank.
@@ -65,20 +65,15 @@ class Launcher(abc.ABC):
     ) -> Iterator[Launched]:
         setup = self._setup(job, plan, channel.folder)
         entry = self._entry(job, setup, deadline)
-        to_reaper, to_controller = socket.socketpair()
-        with to_reaper:
-            with to_controller:
-                reaper_pid = processes.fork()
-                if reaper_pid == 0:
-                    to_reaper.close()
-                    reaper.run(channel, plan, to_controller, entry)
-            try:
-                container = setup.container.with_relative(reaper_pid)
-                yield Launched(container, functools.partial(_wait, to_reaper))
-            finally:
-                _dismiss(reaper_pid, to_reaper)
-                if plan.warm:
-                    _await_warm_workers(plan, channel)
+        if job.script:
+            entry = functools.partial(_enter_script, job.script, entry)
+        with contextlib.ExitStack() as afterwards:
+            if plan.warm:
+                afterwards.callback(_await_warm_workers, plan, channel)
+            with reaper_for(Trainers(channel, plan, entry)) as reaper:
+                afterwards.callback(_collect, reaper.pid)
+                container = setup.container.with_relative(reaper.pid)
+                yield Launched(container, functools.partial(_wait, reaper))
 
     def _setup(self, job: Job, plan: Plan, folder: str) -> TrainerSetup:
         process = ProcessSetup(
@@ -86,8 +81,7 @@ class Launcher(abc.ABC):
             plan,
             has_gpu=gpu.has_gpu(),
             module_files=job.surroundings.module_files,
-            has_before_epoch=job.before_epoch is not None,
-            in_script=isinstance(job.source, Script),
+            in_script=job.script is not None,
         )
         setup = TrainerSetup(process, port=_free_port() if plan.in_group else 0)
         if plan.warm:
@@ -97,28 +91,27 @@ class Launcher(abc.ABC):
         return replace(setup, container=self._container(plan))
 
 
+def _enter_script(script: Script, entry: Entry, rank: int) -> NoReturn:
+    """The reaper stays outside the script's confinement, so that it can clean up."""
+    script.enter()
+    entry(rank)
+
+
 def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
-def _wait(to_reaper: socket.socket, seconds: float) -> bool:
-    poller = select.poll()
-    poller.register(to_reaper, select.POLLIN)
-    if not poller.poll(1000 * seconds):
-        return True
-    with contextlib.suppress(ConnectionError):
-        return bool(to_reaper.recv(16))
-    return False
+def _wait(reaper: Reaper, seconds: float) -> bool:
+    is_alive = reaper.wait(seconds)
+    if reaper.error:
+        folders.check_room()
+        raise UsageError(f"the run could not be set up: {reaper.error.strerror}")
+    return is_alive
 
 
-def _dismiss(reaper_pid: int, to_reaper: socket.socket) -> None:
-    """Returns when the reaper hangs up, which it does after it has cleaned up."""
-    with contextlib.suppress(OSError):
-        to_reaper.send(b"x")
-        while to_reaper.recv(16):
-            pass
+def _collect(reaper_pid: int) -> None:
     processes.collect()
     processes.collect_later(reaper_pid)
     # The reaper holds nothing now, but freeing its copy of this process takes a while. That goes

@@ -11,8 +11,10 @@ import pickle
 import random
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
+from pytest_dataloader import hookspecs
 from pytest_dataloader.child.trainer import fresh
 from pytest_dataloader.compat import start_methods
 from pytest_dataloader.objects import pickles
@@ -59,12 +61,18 @@ def write_job(path: str, job: Job, setup: TrainerSetup) -> str:
     """Returns why the job cannot be pickled, or an empty string."""
     job = replace(job, surroundings=replace(job.surroundings, renamed_modules={}))
     try:
-        users_part = pickles.dumps((job, _shared_tensors(job.source)))
+        users_part = pickles.dumps((job, _shared_tensors(job.source), _adapters()))
     except Exception as error:
         return f"it cannot be pickled ({describe(error)})".partition("\n")[0]
     with open(path, "wb") as file:
         pickle.dump((setup, _preparation(), users_part), file)
     return ""
+
+
+def _adapters() -> list[SimpleNamespace]:
+    """The plugins' hooks that the trainer calls. A new interpreter has loaded no conftest."""
+    found = (getattr(plugin, "pytest_dataloader_adapt", None) for plugin in hookspecs.added)
+    return [SimpleNamespace(pytest_dataloader_adapt=adapt) for adapt in found if adapt]
 
 
 def _preparation() -> dict[str, Any]:

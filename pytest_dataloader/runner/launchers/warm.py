@@ -16,13 +16,11 @@ from collections.abc import Sequence
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.protocol.warm_requests import RUN_IS_OVER
 from pytest_dataloader.system import processes
-from pytest_dataloader.system.interpreter import python_command
+from pytest_dataloader.system.interpreter import IMPORT_TORCH, python_command
 
-#: The module is named in text, since importing it here would wait for torch. Collecting garbage
-#: would take a fifth of that import and free almost nothing, so it is off until `main`.
+#: The module is named in text, since importing it here would wait for torch.
 _TEMPLATE_CODE = (
-    "import gc; gc.disable(); "
-    "import pytest_dataloader.child.template.template as t; t.main(*sys.argv[1:])"
+    IMPORT_TORCH + "import pytest_dataloader.child.warm.template as t; t.main(*sys.argv[1:])"
 )
 
 

@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from pytest_dataloader.model import changes
 from pytest_dataloader.system.libc import call
 
 SHM = "/dev/shm"
@@ -32,6 +33,10 @@ class Meter:
         return (usage.f_blocks - usage.f_bfree) * usage.f_frsize
 
 
+@changes.condition(
+    "`shm` is the size of /dev/shm. The host's entries and its later mounts stay reachable.",
+    test="test_the_hosts_later_mounts_arrive",
+)
 def mount_private(limit: int | None) -> None:
     """Gives this process, which must have one thread, and its children their own /dev/shm."""
     with own_namespace():

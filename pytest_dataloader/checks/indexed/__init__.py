@@ -1,1 +1,0 @@
-"""Silent faults of map-style datasets. Repeats and gaps in the indices are the sampler's choice."""

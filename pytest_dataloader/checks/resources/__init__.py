@@ -1,0 +1,1 @@
+"""Limits that a run exceeds: shared memory, memory and open files."""

@@ -1,1 +1,0 @@
-"""A full /dev/shm: `check` finds that it is full, and `causes` finds why."""

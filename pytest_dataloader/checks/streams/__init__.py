@@ -1,1 +1,0 @@
-"""Silent faults of iterable datasets, where each worker must find its own share."""

@@ -1,1 +1,0 @@
-"""Runs in the processes that read samples for a scan."""

@@ -1,1 +1,0 @@
-"""The warm template: has torch imported, and forks a worker whenever a trainer asks."""

@@ -1,1 +1,0 @@
-"""The trainer's side of the `profile` command. `profiler.py` leads the others."""

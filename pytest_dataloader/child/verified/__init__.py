@@ -1,1 +1,0 @@
-"""Runs in a reproducer, and in its workers, while it is verified."""

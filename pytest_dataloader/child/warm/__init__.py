@@ -1,0 +1,1 @@
+"""Warm spawn: a template process that has torch imported, and the workers that it forks."""

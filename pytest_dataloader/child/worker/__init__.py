@@ -1,1 +1,0 @@
-"""A worker: torch's own process, with a little of ours around its loop."""

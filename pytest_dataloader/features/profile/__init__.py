@@ -1,0 +1,1 @@
+"""`profile`: where a loader's time goes, and how many workers are worth having."""

@@ -1,0 +1,1 @@
+"""Times the loader. Runs in a trainer that has no taps."""

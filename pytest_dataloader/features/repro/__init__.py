@@ -1,0 +1,1 @@
+"""Reproducers: a fault as a short script that needs no plugin. Start at `make.reproduce`."""

@@ -1,0 +1,1 @@
+"""A copy of this folder's module goes on the path of a reproducer that is being verified."""

@@ -1,0 +1,1 @@
+"""What a reproducer does to show each kind of fault."""

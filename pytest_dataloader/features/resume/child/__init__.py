@@ -1,0 +1,1 @@
+"""Saves and loads the loader's state. Runs in the trainer."""

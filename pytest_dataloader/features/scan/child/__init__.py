@@ -1,0 +1,1 @@
+"""Reads the samples. Runs in the trainer and in its readers."""

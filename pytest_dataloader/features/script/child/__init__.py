@@ -1,0 +1,1 @@
+"""Starts the script. Runs in its first trainer."""

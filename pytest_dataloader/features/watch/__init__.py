@@ -1,0 +1,1 @@
+"""`watch`: runs any command as it is, and diagnoses its loaders when they fail."""

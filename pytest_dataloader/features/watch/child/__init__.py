@@ -1,0 +1,1 @@
+"""Runs in each process of the watched command that loads."""

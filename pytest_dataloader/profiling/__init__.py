@@ -1,1 +1,0 @@
-"""The controller's side of the `profile` command: it asks for the runs, and reads their times."""

@@ -1,1 +1,0 @@
-"""Reduces a fault, writes it as a script that needs only torch, and verifies that script."""
