@@ -80,7 +80,8 @@ def compare_indexed(
         # New interpreters are slow to start, so they are spared where only a little noise differs.
         if real.start == "fork" or not comparison.stays_near:
             yield _without_noise(real, reference, extra_runs, caveats)
-    yield _among_later(real, reference, later, expected, extra_runs, caveats)
+    if later:
+        yield _among_later(real, reference, later, expected, extra_runs, caveats)
 
 
 def _later_batches(real: Trace, epoch: int) -> list[list[Row]]:
@@ -345,9 +346,10 @@ class IndexedComparison:
 
     def _finding(self, field: str, places: list[int]) -> Finding:
         # A sample may have been read several times.
-        places = list({repr(self._indices[place]): place for place in reversed(places)}.values())[
-            ::-1
-        ]
+        first_reads: dict[str, int] = {}
+        for place in places:
+            first_reads.setdefault(repr(self._indices[place]), place)
+        places = list(first_reads.values())
         compared = len(set(map(repr, self._indices)))
         rows = []
         for place in places[: evidence.EXAMPLES]:
