@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pytest_dataloader.model.result import Finding, LoaderFailure, Result
     from pytest_dataloader.plugin.fixture import LoaderFixture
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Cell",
