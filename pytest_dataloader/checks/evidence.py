@@ -78,8 +78,16 @@ class ExtraRuns(Protocol):
     ) -> Trace:
         """A run in which all ranks count. `alone` is a group of one; `fresh`, new interpreters."""
 
-    def run_cell(self, program: Replay, *, seed: int, batches: int, alone: bool = False) -> Trace:
-        """Runs the cell itself again, or with no workers if `alone`. The run may end badly."""
+    def run_cell(
+        self,
+        program: Replay,
+        *,
+        seed: int,
+        batches: int,
+        workers: int | None = None,
+        world_size: int | None = None,
+    ) -> Trace:
+        """Runs the cell again, with these workers and ranks if given. The run may end badly."""
 
 
 def compares_workers(real: Trace) -> bool:

@@ -37,6 +37,8 @@ HELP = {
         "N[,N]",
         "save the state after N batches and resume from it, or off (default: a look)",
     ),
+    "resume_workers": ("N", "also resume with this many workers (default: as saved)"),
+    "resume_world_size": ("N", "also resume with this many ranks (default: as saved)"),
     "writes": ("FATE", "discard or keep the files that a checked script writes (default: discard)"),
     "stall": ("SECONDS", "seconds without progress that make a hang (default: 30)"),
     "memory": ("SIZE", "limit on trainer, workers and shared memory together (default: none)"),

@@ -21,6 +21,9 @@ START_METHODS = ("main", "fork", "spawn", "forkserver")
 _FORKSERVER_IS_DEFAULT = sys.version_info >= (3, 14) and sys.platform == "linux"
 #: Each rank is a real process with workers of its own, all on this machine.
 _MOST_RANKS = 64
+_MOST_WORKERS = 256
+#: A run that is to be resumed stops after this many batches, unless `resume` says otherwise.
+USUAL_STOP = 3
 #: This may be one number with its digits in groups, or a list. No list has a number such as 050.
 _ZERO_GROUP = r"(?<!\d)\d{1,3},0\d\d(?!\d)"
 _THOUSANDS = rf"(?<![\d,])[1-9]\d{{0,2}}(,\d{{3}}){{1,6}}(?!,?\d)|{_ZERO_GROUP}"
@@ -150,7 +153,7 @@ class Settings:
         START_METHODS if _FORKSERVER_IS_DEFAULT else START_METHODS[:3],
         _list_of(choice("a start method", START_METHODS)),
     )
-    workers: tuple[int, ...] | None = _setting(None, _or_none(_list_of(_whole(0, 256))))
+    workers: tuple[int, ...] | None = _setting(None, _or_none(_list_of(_whole(0, _MOST_WORKERS))))
     prefetch: tuple[int, ...] | None = _setting(None, _or_none(_list_of(_whole(1))))
     persistent: tuple[bool, ...] | None = _setting(None, _or_none(_list_of(boolean)))
     shm: int | None = _setting(None, _SIZE)
@@ -167,6 +170,8 @@ class Settings:
     epochs: int = _setting(1, _whole(1))
     batches: int | None = _setting(1000, _or_none(_whole(1, hint=", or 'all'"), "all"))
     resume: tuple[int, ...] = _setting((), _stops)
+    resume_workers: int | None = _setting(None, _or_none(_whole(0, _MOST_WORKERS)))
+    resume_world_size: int | None = _setting(None, _or_none(_whole(1, _MOST_RANKS)))
     writes: str = _setting("discard", choice("a fate for a script's files", ("discard", "keep")))
     stall: float = _setting(30.0, _seconds)
     memory: int | None = _setting(None, _SIZE)
@@ -197,6 +202,9 @@ class Settings:
                 raise UsageError(f"{spell(name)}: {value!r:.80} {error}") from None
         made = replace(self, **parsed, start_is_given=self.start_is_given or "start" in parsed)
         made = replace(made, unset=tuple(name for name in made.unset if name not in parsed))
+        if "resume" in made.unset:
+            is_asked_for = (made.resume_workers, made.resume_world_size) != (None, None)
+            made = replace(made, resume=(USUAL_STOP,) if is_asked_for else ())
         if made.ranks > 1 and made.world_size > 1:
             raise UsageError(
                 f"{spell('ranks')} and {spell('world_size')} are both set. The first runs one "

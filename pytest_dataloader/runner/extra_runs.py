@@ -124,14 +124,26 @@ class ExtraRuns:
             plan = replace(plan, cell=cell, backend=self._real.plan.backend)
         return plan
 
-    def run_cell(self, program: Replay, *, seed: int, batches: int, alone: bool = False) -> Trace:
+    def run_cell(
+        self,
+        program: Replay,
+        *,
+        seed: int,
+        batches: int,
+        workers: int | None = None,
+        world_size: int | None = None,
+    ) -> Trace:
         if not self._caller.has_time():
             raise Inconclusive("the test's timeout was near")
         real = self._real.plan
         # A hang here is a finding, so it takes the whole `stall`.
         settings = replace(self._settings, seed=seed, batches=batches, stall=real.settings.stall)
+        if world_size:
+            settings = replace(settings, world_size=world_size, group_of_one=world_size == 1)
         plan = replace(real, settings=settings, program=program)
-        if alone:
+        if workers:
+            plan = replace(plan, cell=replace(real.cell, workers=workers))
+        elif workers == 0:
             plan = Plan(MAIN, settings, program=program)
         return supervise(self._job, plan, LAUNCHERS[self._real.trainer], self._caller)
 

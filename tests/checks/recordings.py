@@ -84,11 +84,12 @@ class PlayedBack:
                 return self.unused.pop(position)
         raise NotRecorded(f"record this case again with tests/checks/record.py: {replay}")
 
-    def run_cell(self, program, *, seed, batches, alone=False):
+    def run_cell(self, program, *, seed, batches, workers=None, world_size=None):
         for position, run in enumerate(self.unused):
             plan, settings = run.plan, run.plan.settings
             is_alike = (program, seed, batches) == (plan.program, settings.seed, settings.batches)
-            if is_alike and not (alone and run.loader.workers):
+            has_numbers = workers in (None, run.loader.workers)
+            if is_alike and has_numbers and world_size in (None, settings.world_size):
                 return self.unused.pop(position)
         raise NotRecorded(f"record this case again with tests/checks/record.py: {program}")
 

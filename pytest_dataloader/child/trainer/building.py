@@ -117,7 +117,7 @@ class Builder:
         info = replace(info, has_state=sources.has_state(loader.outer))
         if self._plan.settings.resume:
             info = replace(info, stateless=sources.stateless_class(loader.outer))
-        if self._plan.settings.world_size > 1:
+        if self._plan.settings.world_size > 1 or self._plan.settings.resume:
             info = replace(info, sampling=samplers.sampling_of(loader))
         if self._plan.memory_limit and self._built_in_test:
             inherited = sum(each.bytes for each in holdings(cell_loader.roots))

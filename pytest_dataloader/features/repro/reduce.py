@@ -90,6 +90,8 @@ def _trial_settings(trace: Trace, found: Finding) -> Settings:
         start_is_given=overrules,
         confirm=False,
         resume=(settings.resume or (found._stop[1],)) if found._stop else (),
+        resume_workers=None,
+        resume_world_size=None,
         unset=(),
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 
 from pytest_dataloader.checks import registry, text
@@ -11,9 +12,19 @@ from pytest_dataloader.checks.registry import ComparingCheck
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.features.resume import comparison, wording
 from pytest_dataloader.features.resume.comparison import Doubt, Epoch, Mismatch, SamplesRead
-from pytest_dataloader.features.resume.messages import Resume, Saved, SavePoint, SaveStates
+from pytest_dataloader.features.resume.messages import (
+    AS_SAVED,
+    Division,
+    Resume,
+    Saved,
+    SavePoint,
+    SaveStates,
+)
+from pytest_dataloader.features.resume.redivided import GroupEpoch, RedividedComparison
+from pytest_dataloader.model.cell import MAIN, cells_of
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.result import Finding
+from pytest_dataloader.model.settings import USUAL_STOP
 from pytest_dataloader.model.units import count
 from pytest_dataloader.protocol.programs import Experiment, Pass, Record
 
@@ -23,8 +34,8 @@ _COMPARED_SAMPLES = 16_384
 _MOST_SAMPLES = 131_072
 #: With batch_size=None a sample may be a ready-made batch, whose rows are fingerprinted too.
 _UNBATCHED_WEIGHT = 16
-#: With no `resume` setting, an epoch of at least so many batches is stopped after at most so many.
-_FEWEST_BATCHES, _LOOKED_AFTER = 4, 3
+#: With no `resume` setting, a shorter epoch than this is not stopped.
+_FEWEST_BATCHES = 4
 
 
 def pytest_dataloader_checks() -> list[ComparingCheck]:
@@ -47,7 +58,7 @@ def _look(real: Trace, extra_runs: ExtraRuns, notes: list[str]) -> Finding | Non
     batches = real.own_passes[0].batches if real.own_passes else 0
     if batches < _FEWEST_BATCHES:
         return None
-    after = min(_LOOKED_AFTER, batches // 2)
+    after = min(USUAL_STOP, batches // 2)
     stop, later = SavePoint(0, after), SavePoint(0, 2 * after - 1)
     runs = ResumeRuns(real, extra_runs, [stop, later], alone=False)
     saved = runs.unbroken.all(Saved)
@@ -94,10 +105,34 @@ def _first_fault(real: Trace, extra_runs: ExtraRuns, notes: list[str]) -> Findin
     stops = dict(_stops(real, notes))
     if not stops:
         return None
-    runs = ResumeRuns(real, extra_runs, list(stops.values()), alone=False)
+    division = _new_division(real, notes)
+    to_the_end = division != AS_SAVED
+    runs = ResumeRuns(real, extra_runs, list(stops.values()), alone=False, to_the_end=to_the_end)
     if runs.are_shorter:
         notes.append(f"resuming was compared only up to batch {runs.batches:,} of an epoch")
-    return _judge(real, extra_runs, runs, stops, notes)
+    found = _judge(real, extra_runs, runs, stops, notes)
+    if found or division == AS_SAVED:
+        return found
+    for after, stop in stops.items():
+        outcome = _RedividedTrial(real, runs, after, stop, division).outcome()
+        if isinstance(outcome, Doubt):
+            notes.append(f"resume={after} with {division}: {outcome.words}")
+        elif outcome:
+            return outcome
+    return None
+
+
+def _new_division(real: Trace, notes: list[str]) -> Division:
+    """What the settings ask for, where it differs from the cell."""
+    settings = real.plan.settings
+    workers, world_size = settings.resume_workers, settings.resume_world_size
+    if workers and cells_of(settings) == [MAIN]:
+        notes.append("resume_workers was not checked, since no cell has workers")
+    if real.plan.cell == MAIN or workers == real.loader.workers:
+        workers = None
+    if world_size == settings.world_size:
+        world_size = None
+    return Division(workers, world_size)
 
 
 def _judge(
@@ -159,10 +194,17 @@ def _fails_alone(real: Trace, extra_runs: ExtraRuns, after: int, stop: SavePoint
 class _Trial:
     """One stopping point."""
 
-    def __init__(self, real: Trace, runs: ResumeRuns, after: int, stop: SavePoint) -> None:
-        self._real, self._runs, self._stop = real, runs, stop
+    def __init__(
+        self,
+        real: Trace,
+        runs: ResumeRuns,
+        after: int,
+        stop: SavePoint,
+        division: Division = AS_SAVED,
+    ) -> None:
+        self._real, self._runs, self._stop, self._division = real, runs, stop, division
         self._unbroken = ranks_of(runs.unbroken)
-        self._words = wording.Wording(real, after, stop)
+        self._words = wording.Wording(real, after, stop, division)
 
     def outcome(self) -> Finding | Doubt | None:
         states = []
@@ -188,13 +230,16 @@ class _Trial:
         return again
 
     def _resume(self, states: tuple[bytes, ...], built_alike: bool) -> Finding | Doubt | None:
-        resumed = self._runs.resumed(self._stop, states, built_alike)
+        resumed = self._runs.resumed(self._stop, states, built_alike, self._division)
         if not ended_well(resumed):
             cause = registry.cause(resumed)
             if not cause:
                 why = resumed.refusal or "a callback failed"
                 raise Inconclusive(f"a resumed run did not finish, since {why}")
             return self._words.not_resumed(resumed, cause)
+        return self._verdict(resumed)
+
+    def _verdict(self, resumed: Trace) -> Finding | Doubt | None:
         doubt = None
         for rank, trace in enumerate(ranks_of(resumed)):
             verdict = self._compare(rank, SamplesRead(self._unbroken[rank]), SamplesRead(trace))
@@ -222,6 +267,25 @@ class _Trial:
         return comparison.next_epoch(want, got, others(epoch + 1))
 
 
+class _RedividedTrial(_Trial):
+    """One stopping point, with another number of workers or ranks."""
+
+    def _verdict(self, resumed: Trace) -> Finding | Doubt | None:
+        if self._division.workers not in (None, resumed.loader.workers):
+            return Doubt("it was not checked, since this loader's workers cannot be chosen")
+        epoch, done = self._stop
+        traces = [*self._unbroken, *ranks_of(resumed)]
+        matched = all(SamplesRead(each).is_matched for each in traces)
+        verdict = RedividedComparison(
+            GroupEpoch.of(self._runs.unbroken, epoch, matched, done),
+            GroupEpoch.of(resumed, epoch, matched),
+            lambda: GroupEpoch.of(self._runs.control(self._division), epoch, matched),
+        ).verdict()
+        if isinstance(verdict, Mismatch):
+            return self._words.mismatch(verdict, rank=None)
+        return verdict
+
+
 # The runs of the resume check: unbroken ones, each made at most once, and resumed ones.
 #
 # The states come from the very run that the resumed ones are compared with. So a loader that is
@@ -245,11 +309,17 @@ def ended_well(trace: Trace) -> bool:
 
 class ResumeRuns:
     def __init__(
-        self, real: Trace, extra_runs: ExtraRuns, stops: list[SavePoint], alone: bool
+        self,
+        real: Trace,
+        extra_runs: ExtraRuns,
+        stops: list[SavePoint],
+        alone: bool,
+        to_the_end: bool = False,
     ) -> None:
-        """`alone` runs them with no workers."""
-        self._extra_runs, self._stops, self._alone = extra_runs, tuple(stops), alone
-        self._seed = real.plan.settings.seed
+        """`alone` runs them with no workers. `to_the_end` reads as far as can be compared."""
+        self._extra_runs, self._stops = extra_runs, tuple(stops)
+        self._division = Division(workers=0) if alone else AS_SAVED
+        self._seed, self._ranks = real.plan.settings.seed, len(real.group)
         passes = [each for each in real.passes if each.loader == real.current]
         #: The epoch after a stop is compared too, where the cell has one.
         self.epochs = min(len(passes), max(stop.epoch for stop in stops) + 2)
@@ -258,6 +328,8 @@ class ResumeRuns:
         allowed = longest if any(each.cut_short for each in passes) else 2 * longest + 1
         size = _samples_in_a_batch(real)
         needed = max(stop.batches for stop in stops) + max(1, _COMPARED_SAMPLES // size)
+        if to_the_end:
+            needed = max(needed, _MOST_SAMPLES // (size * self.epochs))
         self.batches = min(allowed, needed)
         #: Whether the runs end before the cell's own run did.
         self.are_shorter = self.batches < longest
@@ -265,16 +337,21 @@ class ResumeRuns:
         if self.batches * size * self.epochs <= _MOST_SAMPLES:
             self._record = Record(_MOST_SAMPLES, _MOST_SAMPLES, batches=True)
         self._others: dict[tuple[int, bool], list[SamplesRead]] = {}
+        self._controls: dict[Division, Trace] = {}
         self.unbroken = self._unbroken(self._seed, Experiment())
 
-    def _run(self, program: SaveStates | Resume, seed: int) -> Trace:
+    def _run(self, program: SaveStates | Resume, seed: int, division: Division) -> Trace:
+        workers, world_size = self._division if division == AS_SAVED else division
+        # Fewer ranks read more batches each, and each worker may end with one that is not full.
+        batches = self.batches * math.ceil(self._ranks / (world_size or self._ranks))
+        batches += workers or 0
         return self._extra_runs.run_cell(
-            program, seed=seed, batches=self.batches, alone=self._alone
+            program, seed=seed, batches=batches, workers=workers, world_size=world_size
         )
 
-    def _unbroken(self, seed: int, experiment: Experiment) -> Trace:
+    def _unbroken(self, seed: int, experiment: Experiment, division: Division = AS_SAVED) -> Trace:
         passes = tuple(map(Pass, range(self.epochs)))
-        trace = self._run(SaveStates(passes, self._record, experiment, self._stops), seed)
+        trace = self._run(SaveStates(passes, self._record, experiment, self._stops), seed, division)
         if not ended_well(trace):
             found = registry.cause(trace)
             why = text.reason(found) if found else trace.refusal or "a failed callback"
@@ -288,13 +365,26 @@ class ResumeRuns:
             self._others[number, perturb] = [SamplesRead(each) for each in ranks_of(trace)]
         return self._others[number, perturb][rank].epoch(epoch, matched)
 
-    def resumed(self, stop: SavePoint, states: tuple[bytes, ...], built_alike: bool) -> Trace:
+    def control(self, division: Division) -> Trace:
+        """An unbroken run with other numbers of workers or ranks, and with another seed."""
+        if division not in self._controls:
+            self._controls[division] = self._unbroken(
+                self._seed + OTHER_SEED, Experiment(perturb=True), division
+            )
+        return self._controls[division]
+
+    def resumed(
+        self, stop: SavePoint, states: tuple[bytes, ...], built_alike: bool, division: Division
+    ) -> Trace:
         """The `seed` setting would hide a shuffle that is not saved, so this run has another.
 
         With `built_alike` it gets that only after the source has built the loader.
         """
         passes = tuple(map(Pass, range(stop.epoch, min(self.epochs, stop.epoch + 2))))
+        if division.world_size:
+            # No rank has a state of its own then, so all load the one that a checkpoint holds.
+            states = states[:1] * division.world_size
         other = self._seed + OTHER_SEED
         late = other if built_alike else None
         program = Resume(passes, self._record, states=states, done=stop.batches, seed=late)
-        return self._run(program, self._seed if built_alike else other)
+        return self._run(program, self._seed if built_alike else other, division)

@@ -108,6 +108,8 @@ class Mismatch:
     whole: bool
     #: The epoch is the one after that of the stop.
     is_later: bool = False
+    #: The samples may come in any order, as with another number of workers or ranks.
+    in_any_order: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_dataloader.model.places import ErrorInfo
+from pytest_dataloader.model.units import count
 from pytest_dataloader.protocol.faults import Culprit
 from pytest_dataloader.protocol.programs import Replay
 from pytest_dataloader.protocol.samples import Fingerprints
@@ -42,6 +43,20 @@ class SavePoint(NamedTuple):
 
     epoch: int
     batches: int
+
+
+class Division(NamedTuple):
+    """How many workers and ranks divide the data in a run. None stands for the cell's number."""
+
+    workers: int | None = None
+    world_size: int | None = None
+
+    def __str__(self) -> str:
+        numbers = zip(self, ("worker", "rank"), strict=True)
+        return " and ".join(count(many, noun) for many, noun in numbers if many is not None)
+
+
+AS_SAVED = Division()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,8 @@ from pytest_dataloader.checks import evidence, text
 from pytest_dataloader.checks.ledger import MOST_LISTED, Identity, compare
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.features.resume.comparison import Mismatch, keys, tell_apart
-from pytest_dataloader.features.resume.messages import Saved, SavePoint
+from pytest_dataloader.features.resume.messages import AS_SAVED, Division, Saved, SavePoint
+from pytest_dataloader.model.places import ErrorInfo
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.units import count
 from pytest_dataloader.protocol.ledger import ID, INDEX, Row
@@ -39,21 +41,40 @@ FOR_SHUFFLE = (
     "Save only tensors and plain values, since torch.load refuses a generator itself. "
     "For a plain shuffle, give StatefulDataLoader shuffle=True and no sampler."
 )
+FOR_OTHER_NUMBERS = (
+    "The state holds only for the numbers of workers and ranks that saved it, so resume with "
+    "those. To be free of them, give the epoch one order that depends on neither, and deal it out "
+    "batch by batch. Save how many of its samples the loops of all ranks have got. After loading, "
+    "drop that many from the order, and only then divide the rest."
+)
 
 
 class Wording:
-    def __init__(self, real: Trace, after: int, stop: SavePoint) -> None:
-        self._real, self._stop = real, stop
+    def __init__(self, real: Trace, after: int, stop: SavePoint, division: Division) -> None:
+        self._real, self._stop, self._division = real, stop, division
         self._point = f"after {count(after, 'batch', 'batches')}"
         if stop.epoch:
             self._point += f" ({stop.batches:,} into epoch {stop.epoch})"
+        if division != AS_SAVED:
+            self._point += f" with {division}"
 
-    def _finding(self, sentence: str, rank: int, *parts: str | None, **facts: Any) -> Finding:
+    def _finding(
+        self, sentence: str, rank: int | None, *parts: str | None, **facts: Any
+    ) -> Finding:
         if self._real.others:
-            facts["rank"] = rank
-        return text.finding(
+            # The finding's conditions count the ranks that saved the state.
+            facts["rank"] = None if self._division.world_size else rank
+        found = text.finding(
             "resume-mismatch", self._real, sentence, *parts, _stop=self._stop, **facts
         )
+        if self._division != AS_SAVED:
+            found.fixes = [FOR_OTHER_NUMBERS]
+            found._no_script = "a script resumes only with the workers and ranks that saved"
+        if self._division.world_size:
+            found.evidence.append("Every rank loaded the state of rank 0.")
+        elif self._division != AS_SAVED:
+            found.without_workers = False
+        return found
 
     def not_saved(self, saved: Saved, rank: int) -> Finding:
         assert saved.error
@@ -80,6 +101,8 @@ class Wording:
             shown = text.last_stack(stopped[0])
         elif error:
             what, shown = f"raised {error.type}", text.traceback(error)
+            if self._division != AS_SAVED and not resumed.delivered and _is_deliberate(error):
+                what = f"refuses the state: {text.headline(error)}"
         return self._finding(
             f"resumed {self._point}, the loader {what}",
             resumed.rank,
@@ -89,7 +112,7 @@ class Wording:
             _error=None if stopped else error,
         )
 
-    def mismatch(self, found: Mismatch, rank: int) -> Finding:
+    def mismatch(self, found: Mismatch, rank: int | None) -> Finding:
         tally = _Tally(found)
         who = "the next epoch" if found.is_later else "the loader"
         named = tally.repeated or tally.skipped or tally.new
@@ -118,6 +141,12 @@ class Wording:
         if tally.skipped or tally.surplus < 0:
             return _fix_for_gaps(is_stream)
         return FOR_SHUFFLE
+
+
+def _is_deliberate(error: ErrorInfo) -> bool:
+    """Whether a `raise` or an `assert` made the error, and not an operation that failed."""
+    lines = [linecache.getline(frame.file, frame.line) for frame in error.frames[-1:]]
+    return error.type == "AssertionError" or any(line.split()[:1] == ["raise"] for line in lines)
 
 
 def _telling_field(found: Mismatch) -> str | None:
@@ -245,8 +274,12 @@ class _Tally:
         short = [name for name in fields if _is_short(rows[0], name)]
         fields = short if tell_apart(rows, short) else fields
         beside = {"unbroken": lines["resumed"], "resumed": lines["unbroken"]}
+        title = f"{', '.join(fields)}, from the first sample that differs:"
+        if found.in_any_order:
+            del lines["unbroken"], lines["resumed"]
+            title = f"{', '.join(fields)}, over the rest of the epoch in any order:"
         return text.block(
-            f"{', '.join(fields)}, from the first sample that differs:",
+            title,
             *(
                 f"  {name:9} {_show(rows, fields, beside.get(name, []))}"
                 for name, rows in lines.items()
