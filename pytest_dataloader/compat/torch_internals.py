@@ -122,11 +122,17 @@ def starter_of(arguments: tuple[Any, ...]) -> tuple[Any, Any]:
         code = frame.f_code
         if code.co_name == "__init__" and code.co_varnames[:2] == ("self", "loader"):
             own = getattr(frame.f_locals["self"], "__dict__", {})
-            if "_dataset" in own and any(each is own["_dataset"] for each in arguments):
+            if "_dataset" in own and any(_carries(each, own["_dataset"]) for each in arguments):
                 return frame.f_locals["loader"], own.get("_worker_init_fn")
         if code.co_name != "start" and origin_of(code.co_filename) != "plugin":
             break
     return None, None
+
+
+def _carries(argument: Any, dataset: Any) -> bool:
+    """From torch 2.14 a worker gets its dataset in a list of one, which it empties."""
+    is_holder = type(argument) is list and len(argument) == 1
+    return argument is dataset or (is_holder and argument[0] is dataset)
 
 
 def parts_of(iterator: Any) -> dict[str, Any]:
