@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pytest_dataloader.checks.trace import Trace
     from pytest_dataloader.features.scan.result import Scan
     from pytest_dataloader.features.sizing.result import Sizing
+    from pytest_dataloader.model.adapter import Adapter
     from pytest_dataloader.model.cell import Cell
     from pytest_dataloader.model.errors import UsageError
     from pytest_dataloader.model.result import Finding, LoaderFailure, Result
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Adapter",
     "Cell",
     "Check",
     "Finding",
@@ -39,6 +41,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Adapter": "model.adapter",
     "Cell": "model.cell",
     "Check": "checks.registry",
     "Finding": "model.result",

@@ -20,6 +20,7 @@ import pluggy
 if TYPE_CHECKING:
     from pytest_dataloader.checks.registry import Check, ComparingCheck
     from pytest_dataloader.checks.trace import Trace
+    from pytest_dataloader.model.adapter import Adapter
     from pytest_dataloader.model.result import Finding
 
 NAMES = ("pytest_dataloader_checks", "pytest_dataloader_adapt", "pytest_dataloader_advise")
@@ -39,8 +40,13 @@ def pytest_dataloader_checks() -> Iterable[Check | ComparingCheck]:
 
 
 @_spec(firstresult=True)
-def pytest_dataloader_adapt(source: Any) -> Mapping[str, Any] | Iterable[Mapping[str, Any]] | None:
-    """Returns the loaders that this object holds, or None if it is not of your kind.
+def pytest_dataloader_adapt(
+    source: Any,
+) -> Adapter | Mapping[str, Any] | Iterable[Mapping[str, Any]] | None:
+    """Opens up an object of your kind, and returns None for any other. It may be asked twice.
+
+    For a loader with workers of its own making, return an `Adapter`. For an object that holds
+    loaders, return those.
 
     The mapping has the loaders that live at the same time, by the expression that gets each from
     the object, such as `train_loader` or `val_dataloader()`. Several mappings are stages. The

@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
-from pytest_dataloader import hookspecs
+from pytest_dataloader.model.adapter import Adapter
 from pytest_dataloader.model.errors import UsageError, suggest
 from pytest_dataloader.model.settings import DECLARED
+from pytest_dataloader.objects import foreign
 from pytest_dataloader.objects.graph import is_a, safe_repr, walk
 from pytest_dataloader.protocol.job import Job, Script, Target
 
-FORMS = "a dataset, one or several DataLoaders, or a function of no arguments that returns those"
+FORMS = "a dataset, one or several loaders, or a function of no arguments that returns those"
 LOADER_ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[2:]
 _OURS = "_dataloader_made_for_dataset"
 #: These samplers' length is that of a dataset, which torch asks for anyway.
@@ -62,6 +63,7 @@ class Loader:
     label: str | None = None
     steps: str = ""
     stage: int = 0
+    adapter: Adapter | None = None
 
 
 def is_loader(value: Any) -> bool:
@@ -75,7 +77,8 @@ def is_indexed(value: Any) -> bool:
 
 def parts_of(loader: Any) -> dict[str, Any]:
     """The user's objects that a worker gets, by the names that findings give them."""
-    return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+    parts = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+    return {"loader": loader.source, **parts} if is_a(loader, foreign.Proxy) else parts
 
 
 def inner_loaders(value: Any) -> dict[str, Any]:
@@ -98,7 +101,9 @@ def is_function(source: Any) -> bool:
         return False
     if isinstance(source, type) or inspect.isroutine(source):
         return True
-    return not (is_indexed(source) or hasattr(type(source), "__iter__")) and adapted(source) is None
+    if is_indexed(source) or hasattr(type(source), "__iter__"):
+        return False
+    return foreign.ask_plugins(source) is None
 
 
 def is_built(source: Any) -> bool:
@@ -215,10 +220,9 @@ def _stage_of(label: str) -> int:
 
 def adapted(value: Any) -> Iterable[Mapping[str, Any]] | None:
     """Its stages of loaders, if it is of a kind that a plugin knows, such as a data module."""
-    if type(value) in (DataLoader, list, tuple, dict, range):
+    stages: Iterable[Mapping[str, Any]] | Adapter | None = foreign.ask_plugins(value)
+    if isinstance(stages, Adapter):
         return None
-    stages: Iterable[Mapping[str, Any]] | None
-    stages = hookspecs.hooks().pytest_dataloader_adapt(source=value)
     return [stages] if isinstance(stages, Mapping) else stages
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from pytest_dataloader.model.adapter import Adapter
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects import foreign, sources
 from pytest_dataloader.objects.graph import is_a, safe_repr, type_name
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
@@ -31,7 +32,7 @@ def stages(job: Job, started: Sequence[Any] = ()) -> Iterator[list[Loader]]:
     named: Iterable[list[sources.NamedLoader]]
     if (adapted := sources.adapted(made)) is not None:
         named = map(sources.named_in, adapted)
-    elif sources.holds_loaders(made, lambda item: bool(sources.inner_loaders(item))):
+    elif sources.holds_loaders(made, lambda item: _is_loader(item, is_a(made, dict))):
         named = sources.stages_of(made)
     else:
         yield [_one_loader(made, job, started)]
@@ -51,8 +52,23 @@ def stages(job: Job, started: Sequence[Any] = ()) -> Iterator[list[Loader]]:
         raise UsageError(f"{type_name(made)} gave no loader")
 
 
+def _is_loader(value: Any, is_named: bool) -> bool:
+    """In a list, an object that can merely be iterated may be a sample."""
+    is_known = sources.inner_loaders(value) or foreign.adapter_for(value)
+    return bool(is_known) or (is_named and foreign.is_black_box(value))
+
+
+def _foreign_loader(made: Any, adapter: Adapter | None, job: Job) -> Loader:
+    if job.loader_args:
+        raise UsageError(
+            f"{', '.join(job.loader_args)} can go only with a dataset, and {type_name(made)} is "
+            "neither indexed nor an IterableDataset"
+        )
+    return Loader(*foreign.parts_for(made, adapter), adapter=adapter)
+
+
 def _named_loader(part: sources.NamedLoader, job: Job) -> Loader:
-    if not sources.inner_loaders(part.value):
+    if not _is_loader(part.value, is_named=True):
         raise UsageError(
             f"{part.label} is {safe_repr(part.value)} ({type_name(part.value)}), and not a "
             "DataLoader: return only the loaders"
@@ -61,6 +77,8 @@ def _named_loader(part: sources.NamedLoader, job: Job) -> Loader:
 
 
 def _one_loader(made: Any, job: Job, started: Sequence[Any]) -> Loader:
+    if adapter := foreign.adapter_for(made):
+        return _foreign_loader(made, adapter, job)
     is_dataset = sources.is_indexed(made) or is_a(made, IterableDataset)
     batches_a_stream = bool(job.loader_args) and is_a(made, IterableDataset)
     inner = {} if batches_a_stream else sources.inner_loaders(made)
@@ -69,10 +87,13 @@ def _one_loader(made: Any, job: Job, started: Sequence[Any]) -> Loader:
         inner = {"loader": started[0]}
     if inner:
         return Loader(made, _only_loader(made, inner, job))
+    if not is_dataset and foreign.is_iterable(made):
+        return _foreign_loader(made, None, job)
     if not is_dataset:
         what = "the source returned" if sources.is_function(job.source) else "the source is"
         raise UsageError(
-            f"{what} {safe_repr(made)} ({type_name(made)}); it must be {sources.FORMS}"
+            f"{what} {safe_repr(made)} ({type_name(made)}); it must be {sources.FORMS}. "
+            f"For another kind of object, write a {foreign.HOOK} hook"
         )
     arguments = dict(job.loader_args)
     if any(map(arguments.get, _NEEDS_WORKERS)):

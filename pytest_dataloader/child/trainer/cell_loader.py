@@ -30,6 +30,7 @@ from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.places import Frame, Place
 from pytest_dataloader.objects import generators, handlers, samplers, snapshot, sources
 from pytest_dataloader.objects.builders import building_stack, built_at
+from pytest_dataloader.objects.foreign import Proxy
 from pytest_dataloader.objects.graph import attributes, is_a, qualified, type_name, walk
 from pytest_dataloader.protocol.programs import Replay, Train
 from pytest_dataloader.protocol.progress import LoaderInfo
@@ -131,7 +132,7 @@ class CellLoader:
 
     def _add_taps(self) -> None:
         loader, info = self.loader, self.info
-        if info.workers:
+        if info.workers and not isinstance(loader, Proxy):
             self.group = WorkerGroup(loader, info.number)
 
     def _note_generators(self) -> None:

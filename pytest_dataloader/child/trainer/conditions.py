@@ -8,6 +8,7 @@ from typing import Any
 from pytest_dataloader.compat import start_methods, torch_internals
 from pytest_dataloader.compat.loader_hooks import load_in_process
 from pytest_dataloader.model import changes
+from pytest_dataloader.objects.foreign import Proxy
 from pytest_dataloader.protocol.plan import Plan
 
 
@@ -36,6 +37,9 @@ def vary(loader: Any, plan: Plan, default_workers: int) -> None:
     """Gives a loader the cell's options. `default_workers` is for one that has none of its own."""
     cell = plan.cell
     workers = cell.workers
+    if isinstance(loader, Proxy):
+        loader.vary(workers, plan.forced_start)
+        return
     if workers is None:
         workers = loader.num_workers or default_workers
     if not workers:
