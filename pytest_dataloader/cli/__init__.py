@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import atexit
+import contextlib
 import gc
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from pathlib import Path
 from pytest_dataloader import __version__, hookspecs
 from pytest_dataloader.cli import cells, reports
 from pytest_dataloader.commands import options, target
+from pytest_dataloader.commands.interrupts import Interrupts
 from pytest_dataloader.features.profile import command as profile
 from pytest_dataloader.features.scan import command as scan
 from pytest_dataloader.features.sizing import command as sizing
@@ -33,17 +35,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)
     words = list(sys.argv[1:] if argv is None else argv)
     remember(words)
-    plugins = list(hookspecs.added)
+    plugins, interrupts = list(hookspecs.added), Interrupts()
     try:
         args = _parse(words)
         for plugin in args.plugin:
             target.load_plugin(plugin)
-        return int(args.run(args))
+        # A watched command gets the signals itself.
+        with contextlib.nullcontext() if args.command == "watch" else interrupts.raised():
+            return int(args.run(args))
     except UsageError as error:
         print(f"pytest-dataloader: error: {redact(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return 130
+        return interrupts.exit_code
     finally:
         hookspecs.added[:] = plugins
 

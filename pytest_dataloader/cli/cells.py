@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import multiprocessing
 import signal
-import sys
 from argparse import REMAINDER, Namespace
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pytest_dataloader.commands import options
 from pytest_dataloader.commands.options import settings_of
-from pytest_dataloader.commands.output import STDERR, report, users_output_to_stderr, write
+from pytest_dataloader.commands.output import (
+    STDERR,
+    is_rewritable,
+    report,
+    say,
+    users_output_to_stderr,
+    write,
+)
 from pytest_dataloader.commands.target import job_for
 from pytest_dataloader.features.script.source import script_from
 from pytest_dataloader.model.cell import Cell, cells_of, why_unavailable
@@ -29,7 +37,7 @@ from pytest_dataloader.report.progress import status_line_or_log
 from pytest_dataloader.report.repeats import Repeats
 from pytest_dataloader.system import processes
 
-T = TypeVar("T")
+RunCell = Callable[[Cell], Iterator[data.Json]]
 
 
 def declare(commands: Any) -> None:
@@ -65,15 +73,54 @@ def script(args: Namespace) -> int:
 
 
 def _check_job(settings: Settings, job: Job, name: str, args: Namespace) -> int:
-    with users_output_to_stderr():
-        runs = _run_cells(job, name, settings, args)
-    document = data.document(runs)
-    report(args, document, _text_of(runs))
-    if args.html:
+    if args.jobs < 1:
+        raise UsageError(f"--jobs {args.jobs}: give a number of cells, from 1")
+    cells = _available_cells(settings)
+    verdicts = _Verdicts(cells, args)
+    run_cell = functools.partial(_run_cell, job, name, settings, args.repro)
+    try:
+        with users_output_to_stderr(), job.shared_by_runs(settings):
+            _side_by_side(run_cell, cells, args.jobs, verdicts.add)
+    except KeyboardInterrupt:
+        verdicts.report()
+        raise
+    verdicts.report()
+    return any(map(data.has_failed, verdicts.runs))
+
+
+class _Verdicts:
+    """The runs that are known. The files follow each, since a killed command gets no last word."""
+
+    def __init__(self, cells: Sequence[Cell], args: Namespace) -> None:
+        self._args = args
+        self._run_of: dict[str, data.Json | None] = dict.fromkeys(cell.id for cell in cells)
+
+    @property
+    def runs(self) -> list[data.Json]:
+        return [run for run in self._run_of.values() if run]
+
+    @property
+    def _document(self) -> data.Json:
+        return data.document(self.runs, [cell for cell, run in self._run_of.items() if not run])
+
+    def add(self, run: data.Json) -> None:
+        self._run_of[run["cell"]["id"]] = run
+        # The last writing reports a file that cannot be written, after the verdicts are printed.
+        with contextlib.suppress(UsageError):
+            if is_rewritable(self._args.json_file):
+                write("--json", self._args.json_file, Kind.JSON_REPORT, data.dumps(self._document))
+            if is_rewritable(self._args.html):
+                self._write_page()
+
+    def report(self) -> None:
+        report(self._args, self._document, _text_of(self._document))
+        if self._args.html:
+            self._write_page()
+
+    def _write_page(self) -> None:
         from pytest_dataloader.report import html
 
-        write("--html", args.html, Kind.HTML_REPORT, html.page(document))
-    return any(map(data.has_failed, runs))
+        write("--html", self._args.html, Kind.HTML_REPORT, html.page(self._document))
 
 
 def _check_outputs(args: Namespace) -> None:
@@ -85,59 +132,67 @@ def _check_outputs(args: Namespace) -> None:
     )
 
 
-def _run_cells(job: Job, name: str, settings: Settings, args: Namespace) -> list[data.Json]:
-
-    if args.jobs < 1:
-        raise UsageError(f"--jobs {args.jobs}: give a number of cells, from 1")
+def _available_cells(settings: Settings) -> list[Cell]:
     cells = []
     for cell in cells_of(settings):
         if why := why_unavailable(cell):
-            _say(f"skipped {cell.id}: {why}")
+            say(f"skipped {cell.id}: {why}")
         else:
             cells.append(cell)
     if not cells:
         raise UsageError("every cell was skipped, so nothing was checked")
-    run_cell = functools.partial(_run_cell, job, name, settings, args.repro)
-    with job.shared_by_runs(settings):
-        return _side_by_side(run_cell, cells, args.jobs)
+    return cells
 
 
-def _run_cell(job: Job, name: str, settings: Settings, repro: Path | None, cell: Cell) -> data.Json:
+def _run_cell(
+    job: Job, name: str, settings: Settings, repro: Path | None, cell: Cell
+) -> Iterator[data.Json]:
+    """Gives the run as soon as it has a verdict, and again once it has its reproducers."""
     from pytest_dataloader.features.repro.make import reproduce
     from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.runner.cell import examine
 
-    with status_line_or_log(STDERR, cell.id) as progress, job.shared_by_runs(settings):
-        caller = Caller(progress=progress, usual_trainer="fresh")
-        examined = examine(job, cell, settings, caller)
-        if repro:
-            caller = Caller(progress=progress, relay_output=False)
-            reproduce(examined, name, repro, Path.cwd(), caller, _say)
-    examined.result.nodeid = f"{name}[{cell.id}]"
-    return data.run_of(examined.result, name, settings.ranks)
+    with job.shared_by_runs(settings):
+        with status_line_or_log(STDERR, cell.id) as progress:
+            caller = Caller(progress=progress, usual_trainer="fresh")
+            examined = examine(job, cell, settings, caller)
+        result = examined.result
+        result.nodeid = f"{name}[{cell.id}]"
+        run = data.run_of(result, name, settings.ranks)
+        verdict = result.findings[0].first_line if result.findings else data.verdict(run)
+        say(f"{cell.id}: {verdict}")
+        yield run
+        if repro and result.findings:
+            with status_line_or_log(STDERR, cell.id) as progress:
+                caller = Caller(progress=progress, relay_output=False)
+                reproduce(examined, name, repro, Path.cwd(), caller, say)
+            yield data.run_of(result, name, settings.ranks)
 
 
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
-
-
-def _text_of(runs: list[data.Json]) -> str:
-    repeats = Repeats()
-    findings = [repeats.text_of(run, f"the {run['cell']['id']} cell") for run in runs]
+def _text_of(document: data.Json) -> str:
+    runs, repeats = document["runs"], Repeats()
+    parts = [repeats.text_of(run, f"the {run['cell']['id']} cell") for run in runs]
     # A command has no -v, so nothing is folded.
-    table = "\n".join(terminal.table(runs, verbose=True)).rstrip()
-    return "\n\n".join([*filter(None, findings), table])
+    parts.append("\n".join(terminal.table(runs, verbose=True)).rstrip())
+    if unfinished := document["unfinished"]:
+        parts.append(f"Interrupted, with no verdict for: {', '.join(unfinished)}")
+    return "\n\n".join(filter(None, parts))
 
 
-def _side_by_side(work: Callable[[Cell], T], cells: Sequence[Cell], jobs: int) -> list[T]:
-    """Runs that many cells at once, each from a controller of its own, and keeps their order."""
+def _side_by_side(
+    work: RunCell, cells: Sequence[Cell], jobs: int, keep: Callable[[data.Json], None]
+) -> None:
+    """Runs that many cells at once, each from a controller of its own."""
     jobs = min(jobs, len(cells))
     if jobs <= 1:
-        return [work(cell) for cell in cells]
+        for run in itertools.chain.from_iterable(map(work, cells)):
+            keep(run)
+        return
     context = multiprocessing.get_context(QUICKEST_START)
     with ProcessPoolExecutor(jobs, context, initializer=_follow_the_command) as pool:
         try:
-            return list(pool.map(work, cells))
+            for future in as_completed([pool.submit(_last_run, work, cell) for cell in cells]):
+                keep(future.result())
         except BrokenProcessPool:
             raise UsageError("the process that ran a cell was killed; try fewer --jobs") from None
         except BaseException:
@@ -145,6 +200,10 @@ def _side_by_side(work: Callable[[Cell], T], cells: Sequence[Cell], jobs: int) -
             for controller in multiprocessing.active_children():
                 controller.kill()
             raise
+
+
+def _last_run(work: RunCell, cell: Cell) -> data.Json:
+    return list(work(cell))[-1]
 
 
 def _follow_the_command() -> None:

@@ -147,4 +147,8 @@ def compare(reports: Sequence[tuple[str, Json]]) -> Comparison:
     names = sorted({name for table in tables for name in table})
     columns = _columns(reports)
     rows = [_row(name, [table.get(name) for table in tables], columns) for name in names]
-    return Comparison(columns, rows, _gaps([file for file, _ in reports], tables))
+    gaps = _gaps([file for file, _ in reports], tables)
+    for file, report in reports:
+        if report.get("unfinished"):
+            gaps.append(f"{file} is of a command that did not finish")
+    return Comparison(columns, rows, gaps)

@@ -10,6 +10,7 @@ import json
 import math
 import platform
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -105,8 +106,14 @@ def test_of(run: Json) -> str:
     return str(run.get("test") or run["nodeid"].replace(f"[{run['cell']['id']}]", ""))
 
 
-def document(runs: list[Json]) -> Json:
-    return {"schema": SCHEMA, "environment": environment(), "runs": runs}
+def document(runs: list[Json], unfinished: Sequence[str] = ()) -> Json:
+    """`unfinished` names the cells that a command was ended before it had a verdict for."""
+    return {
+        "schema": SCHEMA,
+        "environment": environment(),
+        "runs": runs,
+        "unfinished": list(unfinished),
+    }
 
 
 def dumps(data: Json) -> str:

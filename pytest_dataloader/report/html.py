@@ -85,6 +85,7 @@ def page(document: data.Json) -> str:
         environment=document["environment"],
         groups=overview.by_test(runs),
         runs=runs,
+        unfinished=document.get("unfinished", ()),
         failures=sum(map(data.has_failed, runs)),
         width=_WIDTH,
         height=_HEIGHT,

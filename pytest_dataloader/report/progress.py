@@ -14,6 +14,7 @@ from tqdm import tqdm
 _QUIET_SECONDS, _REDRAW_SECONDS = 2.0, 0.25
 #: Where no status line can be drawn, as in a CI log, a line is printed this often.
 _LOG_SECONDS = 15.0
+ERASE_LINE = "\x1b[K"
 #: Is given a few words on the state of the work, as often as the caller likes.
 Show = Callable[[str], None]
 
@@ -54,10 +55,14 @@ def logged(say: Show) -> contextlib.AbstractContextManager[Show]:
     return _states("{desc}, {elapsed_s:.0f} s", say, _LOG_SECONDS, _LOG_SECONDS)
 
 
+def is_drawn_on(descriptor: int) -> bool:
+    return os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
+
+
 @contextlib.contextmanager
 def status_line(descriptor: int | None, label: str) -> Iterator[Show | None]:
     """It stands after whatever is on the line, such as pytest's dots, and leaves nothing behind."""
-    if descriptor is None or not os.isatty(descriptor) or os.environ.get("TERM") == "dumb":
+    if descriptor is None or not is_drawn_on(descriptor):
         yield None
         return
 

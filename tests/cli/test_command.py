@@ -88,6 +88,7 @@ def test_size_finds_what_fits(command):
     )
     assert sizing["best"]["samples_per_second"] == fastest
     assert (result.ret, round(sizing["minimum"] / 2**20), sizing["confirmed"]) == (1, 48, True)
+    result.stderr.fnmatch_lines(["minimum: 48*", "workers 2, prefetch 2: shm at most *not fit"])
     mib = sizing["recommended"] // 2**20
     assert f"--shm-size={mib}m" in sizing["snippets"]["docker"]
     assert f"sizeLimit: {mib}Mi" in sizing["snippets"]["kubernetes"]

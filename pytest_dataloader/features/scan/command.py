@@ -16,7 +16,7 @@ from pytest_dataloader.commands.options import (
     add_target,
     settings_of,
 )
-from pytest_dataloader.commands.output import report, users_output_to_stderr, write
+from pytest_dataloader.commands.output import is_rewritable, report, users_output_to_stderr, write
 from pytest_dataloader.commands.target import job_for
 from pytest_dataloader.features.scan import options
 from pytest_dataloader.features.scan.result import Scan
@@ -32,7 +32,6 @@ _KINDS = {
     "--bad-indices": Kind.BAD_INDICES,
     "--bad-files": Kind.BAD_FILES,
 }
-_INTERRUPTED = 130
 
 Outputs = dict[str, Path | None]
 
@@ -125,15 +124,19 @@ def scan(args: Namespace) -> int:
         return 1
     except run.Interrupted as interrupted:
         # A part of the list must not replace a whole one from an earlier scan.
-        args.json_file = None
-        _report(interrupted.scan, args, {})
-        return _INTERRUPTED
+        args.json_file = _unless_taken(args.json_file)
+        _report(interrupted.scan, args, {"--html": _unless_taken(outputs["--html"])})
+        raise
     if shards == 1 or scanned.is_hopeless:
         _report(scanned.scan, args, outputs)
         return not scanned.scan.ok
     _report_shard(scanned.scan, args, chosen)
     # torchrun ends the other shards when one fails, so the verdict is left to `merge`.
     return 0
+
+
+def _unless_taken(path: Path | None) -> Path | None:
+    return None if is_rewritable(path) and path.exists() else path
 
 
 def _report_shard(scan: Scan, args: Namespace, chosen: options.Options) -> None:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import Any
 
 from pytest_dataloader.commands import options
-from pytest_dataloader.commands.output import STDERR, report, users_output_to_stderr
+from pytest_dataloader.commands.output import (
+    STDERR,
+    is_rewritable,
+    report,
+    say,
+    users_output_to_stderr,
+    write,
+)
 from pytest_dataloader.commands.target import job_for
 from pytest_dataloader.features.script.source import script_from
+from pytest_dataloader.features.sizing.result import Sizing
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.output_paths import Kind
 from pytest_dataloader.model.result import LoaderFailure
@@ -64,13 +73,28 @@ def size(args: Namespace) -> int:
     from pytest_dataloader.features.sizing.run import size_all
     from pytest_dataloader.runner.caller import Caller
 
+    known: list[Sizing] = []
+
+    def tell(line: str, so_far: Sizing) -> None:
+        known.append(so_far)
+        # A killed command gets no last word. The last writing reports a file that is refused.
+        if is_rewritable(args.json_file):
+            with contextlib.suppress(UsageError):
+                write("--json", args.json_file, args.json_kind, data.dumps(asdict(so_far)))
+        say(line)
+
     try:
         with (
             users_output_to_stderr(),
             status_line_or_log(STDERR, "sizing") as progress,
             job.shared_by_runs(settings),
         ):
-            sizing = size_all(job, settings, Caller(progress=progress, usual_trainer="fresh"))
+            caller = Caller(progress=progress, usual_trainer="fresh")
+            sizing = size_all(job, settings, caller, tell)
+    except KeyboardInterrupt:
+        if known:
+            report(args, asdict(known[-1]), known[-1].text)
+        raise
     except LoaderFailure as failure:
         run = data.run_of(failure.result, args.target, settings.ranks)
         report(args, data.document([run]), str(failure))

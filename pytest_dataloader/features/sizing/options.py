@@ -7,6 +7,7 @@ short runs. The setting that is recommended has also passed a whole run under th
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_dataloader.checks.resources.demand import Demand
@@ -33,10 +34,17 @@ class OptionTable:
         self._demand = max(self._demands, key=lambda demand: demand.peak)
         self._has_later_epochs = runs.settings.epochs > 1 or looks.wants_second_epoch(whole[0])
 
-    def fill_in(self, sizing: Sizing) -> None:
-        rows = [(cell, self._meter(cell)) for cell in [MAIN, *self._cells()]]
-        seen = self._demands + [Demand.of(metered) for _, metered in rows]
-        alone, *options = (self._option(cell, metered, seen) for cell, metered in rows)
+    def fill_in(self, sizing: Sizing, on_row: Callable[[Option], None]) -> None:
+        rows, seen = [], list(self._demands)
+        for cell in [MAIN, *self._cells()]:
+            metered = self._meter(cell)
+            speed = _samples_per_second(self._row_runs.timed(cell, self._batches_for(cell)))
+            rows.append((cell, metered, speed))
+            seen.append(Demand.of(metered))
+            # This run may have met a larger batch, which raises the earlier rows too.
+            sizing.options = [self._option(*row, seen) for row in rows]
+            on_row(sizing.options[-1])
+        alone, *options = sizing.options
         fitting = [option for option in options if option.fits]
         for option in sorted(fitting, key=lambda each: -each.samples_per_second):
             cell = replace(self._cell, workers=option.workers, prefetch=option.prefetch)
@@ -73,12 +81,11 @@ class OptionTable:
         batches = self._batches_for(cell) if self._is_one_loader() else None
         return self._row_runs.metered(cell, batches)
 
-    def _option(self, cell: Cell, metered: Trace, seen: list[Demand]) -> Option:
+    def _option(self, cell: Cell, metered: Trace, speed: float, seen: list[Demand]) -> Option:
         shm = metered.shm_peak
         if cell.workers:
             shm = max(shm, self._shm_at_worst(_with_largest_of(Demand.of(metered), seen)))
         memory = private_memory(metered) + shm
-        speed = _samples_per_second(self._row_runs.timed(cell, self._batches_for(cell)))
         return Option(cell.workers or 0, cell.prefetch, shm, memory, speed, self._fits(shm, memory))
 
     def _shm_at_worst(self, row: Demand) -> int:

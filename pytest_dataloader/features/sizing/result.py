@@ -51,6 +51,8 @@ class Sizing:
     #: For a script, as in a `Result`.
     stopped: str | None = None
     dropped: list[str] = field(default_factory=list)
+    #: False while runs are still to come, and so in what an interrupted command leaves.
+    complete: bool = True
 
     def __str__(self) -> str:
         return self.text

@@ -7,6 +7,7 @@ peak. A minimum is called confirmed only after a run at exactly that size has pa
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_dataloader.checks import text
@@ -19,7 +20,7 @@ from pytest_dataloader.model.cell import MAIN, Cell, cells_of, why_unavailable
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.result import LoaderFailure
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.model.units import KIB, MIB, count, whole_mib, whole_pages
+from pytest_dataloader.model.units import KIB, MIB, count, show_size, whole_mib, whole_pages
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.runner import looks, results
 from pytest_dataloader.runner.caller import Caller
@@ -30,30 +31,56 @@ _GROWTH = (1.0, 1.02, 1.05, 1.1, 1.25, 1.5)
 _MEMORY_HEADROOM = 1.1
 #: Peaks that are this close count as equal, so that noise does not choose the cell.
 _SAME_PEAK = 64 * KIB
+_UNFINISHED = "the command did not finish, so the loader may need more, and rows may be missing"
+
+#: Is given a line on each figure as it is measured, and all that is known by then.
+Tell = Callable[[str, Sizing], None]
+
+
+def _tell_nobody(line: str, so_far: Sizing) -> None:
+    pass
 
 
 def size_cell(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Sizing:
     __tracebackhide__ = True
-    return _Sizer(job, cell, settings, caller).sizing([])
+    return _Sizer(job, cell, settings, caller).sizing([], _tell_nobody)
 
 
-def size_all(job: Job, settings: Settings, caller: Caller) -> Sizing:
+def size_all(job: Job, settings: Settings, caller: Caller, tell: Tell = _tell_nobody) -> Sizing:
     """For the cell that needs most. One that fails for another reason becomes a caveat."""
     __tracebackhide__ = True
     cells = [cell for cell in cells_of(settings) if not why_unavailable(cell)]
-    sizers, failures = [], []
+    sizers: list[_Sizer] = []
+    failures = []
     for cell in [cell for cell in cells if cell != MAIN] or cells:
         try:
             sizers.append(_Sizer(job, cell, settings, caller))
         except LoaderFailure as failure:
             failures.append(failure)
+        else:
+            peak = show_size(sizers[-1].trace.shm_peak * settings.ranks)
+            tell(f"{cell.id}: peak {peak}", _unfinished(_neediest(sizers).unconfirmed()))
     if not sizers and failures:
         raise failures[0]
     if not sizers:
         raise UsageError("no start method that was asked for exists here")
+    caveats = [f"not sized: {str(each).splitlines()[0]}" for each in failures]
+    return _neediest(sizers).sizing(caveats, tell)
+
+
+def _neediest(sizers: list[_Sizer]) -> _Sizer:
     most = max(sizer.trace.shm_peak for sizer in sizers)
-    chosen = next(sizer for sizer in sizers if sizer.trace.shm_peak >= most - _SAME_PEAK)
-    return chosen.sizing([f"not sized: {str(each).splitlines()[0]}" for each in failures])
+    return next(sizer for sizer in sizers if sizer.trace.shm_peak >= most - _SAME_PEAK)
+
+
+def _worded(sizing: Sizing) -> Sizing:
+    sizing.snippets = wording.snippets(sizing)
+    sizing.text = wording.describe(sizing)
+    return sizing
+
+
+def _unfinished(sizing: Sizing) -> Sizing:
+    return _worded(replace(sizing, complete=False, caveats=[_UNFINISHED, *sizing.caveats]))
 
 
 class _Sizer:
@@ -80,13 +107,24 @@ class _Sizer:
             if trace.shm_peak > self.trace.shm_peak + _SAME_PEAK:
                 self._runs, self.trace = runs, trace
 
-    def sizing(self, caveats: list[str]) -> Sizing:
+    def sizing(self, caveats: list[str], tell: Tell) -> Sizing:
+        sizing = self._figures(*self._minimum(), caveats)
+        tell(f"minimum: {show_size(sizing.minimum)}", _unfinished(sizing))
+        limit = self._settings.share(sizing.limit)
+        if limit and sizing.cell.workers:
+            table = OptionTable(self._runs, self._cell, self._traces, limit)
+            table.fill_in(sizing, lambda row: tell(wording.row_in_words(row), _unfinished(sizing)))
+        return _worded(sizing)
+
+    def unconfirmed(self) -> Sizing:
+        return self._figures(self.trace.shm_peak, False, [])
+
+    def _figures(self, minimum: int, confirmed: bool, caveats: list[str]) -> Sizing:
         trace, demand, ranks = self.trace, self._demand, self._settings.ranks
-        minimum, confirmed = self._minimum()
         recommended = replace(demand, peak=max(demand.peak, minimum)).recommended(ranks)
         memory = private_memory(trace) * _MEMORY_HEADROOM * ranks + recommended
         field = demand.largest_field
-        sizing = Sizing(
+        return Sizing(
             cell=text.cell_of(replace(trace, current=demand.loader.number)),
             backend=self._runs.backend,
             ranks=ranks,
@@ -103,12 +141,6 @@ class _Sizer:
             limit=self._settings.shm,
             caveats=[*caveats, *self._caveats()],
         )
-        limit = self._settings.share(sizing.limit)
-        if limit and sizing.cell.workers:
-            OptionTable(self._runs, self._cell, self._traces, limit).fill_in(sizing)
-        sizing.snippets = wording.snippets(sizing)
-        sizing.text = wording.describe(sizing)
-        return sizing
 
     def _minimum(self) -> tuple[int, bool]:
         """The size for one rank, and whether a run has confirmed it."""

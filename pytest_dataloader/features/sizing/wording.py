@@ -79,7 +79,18 @@ def _what_fits(sizing: Sizing) -> list[str]:
         title += f", for each of {count(sizing.ranks, 'rank')}"
     rows = [["workers", "prefetch", "shm at most", "memory", "samples/s", "fits"]]
     rows += map(_option_row, sizing.options)
-    return ["", f"{title}:", "", *_table(rows), "", f"  {_AT_WORST}", "", *_conclusion(sizing)]
+    lines = ["", f"{title}:", "", *_table(rows), "", f"  {_AT_WORST}"]
+    if sizing.complete:
+        lines += ["", *_conclusion(sizing)]
+    return lines
+
+
+def row_in_words(option: Option) -> str:
+    """For a row that is printed before its table is whole."""
+    workers, prefetch, shm, memory, speed, _ = _option_row(option)
+    verdict = "fits" if option.fits else "does not fit"
+    figures = f"shm at most {shm}, memory {memory}, {speed} samples/s"
+    return f"workers {workers}, prefetch {prefetch}: {figures}, {verdict}"
 
 
 def _option_row(option: Option) -> list[str]:
