@@ -37,9 +37,13 @@ def run(
     arguments, chosen = _split(loader_args, settings)
     from pytest_dataloader.runner.caller import Caller
     from pytest_dataloader.runner.cell import examine
+    from pytest_dataloader.runner.launchers import warm
 
     job = Job(source, arguments, before_epoch, step, keep, sample_id, each_sample)
     caller = Caller()
+    if chosen.spawns_warm and "spawn" in chosen.start:
+        # They import torch while the other cells run.
+        warm.start(chosen.preload)
     return [examine(job, cell, chosen, caller).result for cell in cells_of(chosen)]
 
 

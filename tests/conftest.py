@@ -59,6 +59,12 @@ def time_for_experiments(monkeypatch):
     monkeypatch.setattr("pytest_dataloader.runner.trials.BUDGET_SECONDS", BUDGET_SECONDS)
 
 
+@pytest.fixture(autouse=True)
+def warm_failures_stand(monkeypatch):
+    """Confirming one costs seconds. `test_cold.py` overrides this fixture, and tests that."""
+    monkeypatch.setattr("pytest_dataloader.runner.cell._is_in_doubt", lambda trace: False)
+
+
 @pytest.fixture
 def run():
     """Runs one cell through the library, with no second epoch or resume, and returns its result."""

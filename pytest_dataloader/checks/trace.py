@@ -51,6 +51,7 @@ from pytest_dataloader.protocol.usage import (
     ShmUse,
     TensorInfo,
 )
+from pytest_dataloader.protocol.warm_requests import Spawned
 
 #: The batches kept. A fault's cause is among the last ones, and a run may have millions.
 RECENT_BATCHES = 2000
@@ -160,6 +161,10 @@ class Trace:
     def start(self) -> str:
         """The start method that really ran. The user's code may have chosen its own."""
         return self.loader.start or self.plan.cell.start
+
+    @property
+    def had_warm_workers(self) -> bool:
+        return any(not each.why_cold for rank in self.group for each in rank.all(Spawned))
 
     @property
     def way_of_loading(self) -> str:

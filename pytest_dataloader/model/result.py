@@ -219,7 +219,7 @@ class Result:
     ignored: list[Finding] = field(default_factory=list)
     #: What weakens a pass.
     caveats: list[str] = field(default_factory=list)
-    #: "cold" or "warm" in a spawn cell.
+    #: In a spawn cell: "warm" if the verdict is that of warm workers, and else "cold".
     spawn: str | None = None
     nodeid: str | None = None
     steps: list[Any] = field(default_factory=list, repr=False)
@@ -237,6 +237,8 @@ class Result:
     dropped: list[str] = field(default_factory=list)
     #: What was tried after the cell had passed, though no setting asked for it.
     looks: list[str] = field(default_factory=list)
+    #: Why a cell that was to be warm is cold, unless it only confirmed a failure.
+    why_cold: str | None = None
     _strict: bool = field(default=False, repr=False)
 
     @property

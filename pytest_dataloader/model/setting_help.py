@@ -22,9 +22,9 @@ HELP = {
     ),
     "spawn": (
         "KIND",
-        "cold, or warm: spawn from a template that has torch imported (default: cold)",
+        "auto, warm or cold: warm workers are forked with torch imported (default: auto)",
     ),
-    "preload": ("MODULES", "libraries that the warm template imports besides torch"),
+    "preload": ("MODULES", "libraries that the warm templates import besides torch"),
     "trainer": (
         "KIND",
         "fork this process, or start a fresh interpreter: auto, fork or fresh (default: auto)",

@@ -162,7 +162,7 @@ class Settings:
     shm_backend: str = _setting(
         "auto", choice("a backend", ("auto", "tmpfs", "emulated", "estimated"))
     )
-    spawn: str = _setting("cold", choice("a kind of spawn", ("cold", "warm")))
+    spawn: str = _setting("auto", choice("a kind of spawn", ("auto", "cold", "warm")))
     preload: tuple[str, ...] = _setting((), _list_of(_module, may_be_empty=True))
     trainer: str = _setting("auto", choice("a kind of trainer", ("auto", "fork", "fresh")))
     confirm: bool = _setting(False, boolean)
@@ -219,6 +219,9 @@ class Settings:
     @property
     def spawns_warm(self) -> bool:
         """Warm workers are forks, so without fork the setting has no effect."""
+        if self.spawn == "auto":
+            # macOS's own libraries abort in a fork. And a fork's memory is not quite its own.
+            return sys.platform == "linux" and not (self.memory or self.worker_memory)
         return self.spawn == "warm" and CAN_FORK
 
 

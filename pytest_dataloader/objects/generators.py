@@ -145,6 +145,14 @@ def seed_globals(seed: int) -> None:
         numpy.random.seed(seed % 2**32)
 
 
+def seed_globals_by_chance() -> None:
+    """As they are in a new interpreter."""
+    random.seed()
+    torch.default_generator.seed()
+    if numpy := _numpy_random():
+        numpy.seed()
+
+
 class Homes:
     """Learns where generators are kept, so that a finding can say how to seed them."""
 

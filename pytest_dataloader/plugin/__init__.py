@@ -52,13 +52,6 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Audit(config), "dataloader-audit")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection(session: pytest.Session) -> None:
-    # A warm template then imports torch while the test modules do.
-    if settings := session.config.stash[options.CONFIGURED].chosen:
-        collection.start_template(session.config, settings)
-
-
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     collection.add_cells(metafunc)
 
@@ -66,13 +59,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     collection.note_stray_markers(config, items)
-
-
-def pytest_collection_finish(session: pytest.Session) -> None:
-    if any(map(options.uses_dl, session.items)):
-        from pytest_dataloader.plugin import templates
-
-        templates.await_templates(session)
 
 
 @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")

@@ -14,16 +14,8 @@ from pytest_dataloader.plugin.options import CONFIGURED, settings_for, uses_dl
 
 if TYPE_CHECKING:
     from pytest_dataloader.model.cell import Cell
-    from pytest_dataloader.model.settings import Settings
 
 _STRAY = pytest.StashKey[bool]()
-
-
-def start_template(config: pytest.Config, settings: Settings) -> None:
-    if settings.spawns_warm and "spawn" in settings.start:
-        from pytest_dataloader.plugin import templates
-
-        templates.start(config, settings)
 
 
 def add_cells(metafunc: pytest.Metafunc) -> None:
@@ -35,7 +27,6 @@ def add_cells(metafunc: pytest.Metafunc) -> None:
         settings = settings_for(metafunc.definition)
     except UsageError:
         return  # The fixture says so, and the other tests still run.
-    start_template(metafunc.config, settings)
     cells = [_parameter_for(cell) for cell in cells_of(settings)]
     metafunc.parametrize("_dl_cell", cells, indirect=True)
 

@@ -14,7 +14,7 @@ import pytest
 
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.result import Result
-from pytest_dataloader.plugin import modules, options
+from pytest_dataloader.plugin import modules, options, templates
 from pytest_dataloader.plugin.stash import RUNS, TERMINAL
 from pytest_dataloader.plugin.timeouts import deadline_of, outside_timeout
 from pytest_dataloader.protocol.job import Job
@@ -23,8 +23,8 @@ from pytest_dataloader.report.progress import status_line
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import examine
 
-#: The reference samples of the latest calls, by their test and their number in it.
-_KNOWN = pytest.StashKey[dict[tuple[str, int], dict[str, int]]]()
+#: What the cells of the latest calls have learnt, by their test and their number in it.
+_KNOWN = pytest.StashKey[dict[tuple[str, int], Caller]]()
 #: A parametrized test runs all its cases in one cell before the next, so several calls are kept.
 _MOST_KNOWN = 32
 
@@ -46,8 +46,11 @@ class ItemRunner:
 
     def run(self, job: Job, cell: Cell, test: str, *, quiet: bool = False) -> Result:
         __tracebackhide__ = True
+        if not job.script:
+            templates.prepare(self.item, cell, self.settings)
         with self.caller(cell.id, quiet=quiet) as caller:
-            caller = replace(caller, known=self._known_samples(test))
+            earlier = self._earlier_cells(test)
+            caller = replace(caller, known=earlier.known, faults=earlier.faults)
             examined = examine(self.with_surroundings(job), cell, self.settings, caller)
         examined.result.nodeid = str(self.item.nodeid)
         folder = self._config.stash[options.CONFIGURED].outputs.get("repro")
@@ -75,11 +78,11 @@ class ItemRunner:
                 terminal.write_line(line)
                 terminal.flush()
 
-    def _known_samples(self, test: str) -> dict[str, int]:
-        """Fingerprints that the cells of one call share."""
+    def _earlier_cells(self, test: str) -> Caller:
+        """Holds the fingerprints and the faults that the cells of one call share."""
         self._calls += 1
         by_call = self._config.stash.setdefault(_KNOWN, {})
-        known = by_call.setdefault((test, self._calls), {})
+        known = by_call.setdefault((test, self._calls), Caller())
         if len(by_call) > _MOST_KNOWN:
             del by_call[next(iter(by_call))]
         return known

@@ -67,7 +67,7 @@ class Summary:
         words = [f"torch {installed('torch')}", f"shm backend {backend}"]
         if settings.shm:
             words.append(f"shm {show_size(settings.shm)}")
-        if settings.spawns_warm:
+        if settings.spawn == "warm" and settings.spawns_warm:
             words.append("warm spawn")
         header = f"dataloader: {', '.join(words)}"
         return f"{header}; {why}" if why else header

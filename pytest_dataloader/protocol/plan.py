@@ -24,11 +24,11 @@ class Plan:
     threads: int | None = None
 
     def with_ranks(self, size: int) -> Plan:
-        """For a script that turns out to have this many. They cannot reach the warm template."""
+        """For a script that turns out to have this many."""
         program = self.program
         if isinstance(program, Train) and size > 1:
             program = replace(program, record=program.group_record)
-        settings = replace(self.settings, world_size=size, spawn="cold")
+        settings = replace(self.settings, world_size=size)
         return replace(self, settings=settings, program=program)
 
     @property
@@ -76,4 +76,5 @@ class Plan:
 
     @property
     def warm(self) -> bool:
+        """Whether its workers may be warm. The trainer has the last word on each."""
         return self.cell.start == "spawn" and self.settings.spawns_warm

@@ -11,6 +11,7 @@ from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.descendants import FIRST, ScriptChannel, WatchedChannel
 from pytest_dataloader.protocol.plan import Plan
+from pytest_dataloader.protocol.warm_requests import Templates
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ class TrainerSetup:
 
     process: ProcessSetup
     container: Container = field(default_factory=Container)
-    #: The descriptor through which it asks the warm template for workers.
-    template_socket: int | None = None
+    #: Where it gets warm workers from.
+    templates: Templates | None = None
     #: With several ranks: a port that was free, for code that reads torchrun's variables.
     port: int = 0
 

@@ -74,6 +74,7 @@ def run_of(result: Result, test: str, ranks: int = 1) -> Json:
         "seconds": round(result.seconds, 3),
         "caveats": result.caveats,
         "spawn": result.spawn,
+        "why_cold": result.why_cold,
         "trainer": result.trainer,
         "referee": result.referee,
         "loaders": [asdict(loader) for loader in result.loaders],

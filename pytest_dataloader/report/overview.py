@@ -50,8 +50,6 @@ class Group:
         if run.get("world_size", 1) > 1:
             words.append(f"world size {run['world_size']}")
         words.append(run["shm"]["backend"])
-        if any(each["spawn"] == "warm" for each in self.runs):
-            words.append("warm spawn")
         return ", ".join(words)
 
 

@@ -58,6 +58,8 @@ def _note_lines(group: Group, verbose: bool) -> Iterator[str]:
             notes.append("the referee agrees")
         if verbose:
             notes += row.run["overrides"]
+            if why := row.run.get("why_cold"):
+                notes.append(f"spawn was cold, since {why}")
         for note in dict.fromkeys(notes):
             labels_of.setdefault(note, []).append(row.label)
     for note, labels in labels_of.items():

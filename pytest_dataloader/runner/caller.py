@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
 
@@ -30,6 +30,8 @@ class Caller:
     stop_at: float | None = None
     #: Kept from one cell of a test to the next, so that a reference run need not be repeated.
     known: dict[str, int] = field(default_factory=dict)
+    #: Kept in the same way: the faults that cells with no warm workers have shown.
+    faults: set[Hashable] = field(default_factory=set)
     #: The looks that have been made for the present cell.
     looks: list[str] = field(default_factory=list)
     #: Is given a sentence on each file that was open for writing in a process that was killed.

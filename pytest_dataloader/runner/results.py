@@ -23,6 +23,7 @@ from pytest_dataloader.model.units import count
 from pytest_dataloader.protocol.faults import CudaSimulated
 from pytest_dataloader.protocol.progress import KeptBatch, StepValue, StoppedPacing
 from pytest_dataloader.protocol.scripts import Dropped, Stop, Unreached, WriteDenied
+from pytest_dataloader.protocol.warm_requests import Spawned
 from pytest_dataloader.system import descriptors
 
 
@@ -31,7 +32,8 @@ def result_of(trace: Trace, findings: list[Finding], caveats: list[str], seconds
     cell = text.cell_of(trace)
     spawn = None
     if cell.start == "spawn":
-        spawn = "warm" if trace.plan.warm else "cold"
+        spawn = "warm" if trace.had_warm_workers else "cold"
+    reasons = (each.why_cold for rank in trace.group for each in rank.all(Spawned))
     return Result(
         cell=cell,
         batches=trace.delivered,
@@ -42,6 +44,7 @@ def result_of(trace: Trace, findings: list[Finding], caveats: list[str], seconds
         ignored=[each for each in findings if each.code in settings.ignore],
         caveats=list(dict.fromkeys(caveats)),
         spawn=spawn,
+        why_cold=next(filter(None, reasons), None),
         loaders=loader_runs(trace),
         trainer=trace.trainer,
         steps=[pickle.loads(each.pickled) for each in trace.all(StepValue)],

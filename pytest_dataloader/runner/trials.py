@@ -158,8 +158,6 @@ class Trials:
 
     def _warmed(self, plan: Plan) -> Plan:
         """For a question that does not turn on how an interpreter starts."""
-        if self._job.script or plan.in_group:
-            return plan
         return replace(plan, settings=replace(plan.settings, spawn="warm"))
 
     def _shortened(self, plan: Plan) -> Plan:

@@ -53,7 +53,7 @@ def test_reapers_do_not_pile_up(run):
     before = set(psutil.Process().children())
     for start in ("spawn", "fork", "main", "fork"):
         run(range(2), start)
-    assert len(set(psutil.Process().children()) - before) <= 2
+    assert len(set(psutil.Process().children()) - before) <= warm.HASH_SEEDS + 1
     warm.stop_templates()
     run(range(2), "fork")
     assert set(psutil.Process().children()) <= before

@@ -122,9 +122,7 @@ class ScriptHooks:
             member = descendants.register(self._folder)
             plan = self._setup.process.plan.with_ranks(1)
             process = replace(self._setup.process, member=member, plan=plan)
-            self.become_trainer(
-                self._new_host(replace(self._setup, process=process, template_socket=None))
-            )
+            self.become_trainer(self._new_host(replace(self._setup, process=process)))
         except OSError:
             if self._setup.process.plan.only_watches:
                 raise

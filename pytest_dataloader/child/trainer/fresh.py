@@ -29,8 +29,8 @@ _OWN_HASH_SEED = "DATALOADER_OWN_HASH_SEED"
 
 def start_interpreter(path: str, setup: TrainerSetup, hash_seed: int, rank: int) -> NoReturn:
     """The reaper's child calls this, and goes on as a new interpreter in `main`."""
-    if setup.template_socket is not None:
-        os.set_inheritable(setup.template_socket, True)
+    for descriptor in setup.templates.sockets if setup.templates else ():
+        os.set_inheritable(descriptor, True)
     os.environ.update(variables(hash_seed, rank))
     os.execv(sys.executable, command(path, rank))
 

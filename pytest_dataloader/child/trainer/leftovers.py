@@ -2,7 +2,7 @@
 and its workers.
 
 The trainer calls `report`. What a worker leaves behind is adopted by the reaper, or by the warm
-template if that forked the worker, so the search starts at those two.
+template that forked the worker, so the search starts at those.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def _is_wanted() -> bool:
 
 def look_beside(warm_worker: int) -> None:
     """Has the search take in the process that forked this one."""
-    if _is_wanted() and not _templates:
+    if _is_wanted():
         with contextlib.suppress(psutil.Error):
             _templates.add(psutil.Process(warm_worker).ppid())
 

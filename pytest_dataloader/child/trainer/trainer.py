@@ -64,9 +64,8 @@ class Trainer:
         is_first = setup.process.member == FIRST
         if self._plan.backend == "emulated" and is_first:
             emulated.begin(folder)
-        if setup.template_socket is not None:
-            has_own_mount = self._plan.backend == "tmpfs"
-            warm_spawn.use_template(setup.template_socket, has_own_mount)
+        if CAN_FORK:
+            warm_spawn.use_templates(setup.templates)
         join_run(setup.process)
         self._reporter = current_reporter()
         if is_first:

@@ -22,7 +22,7 @@ from typing import Any
 from pytest_dataloader.child import worker
 from pytest_dataloader.child.taps import queues
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import leftovers, workers
+from pytest_dataloader.child.trainer import workers
 from pytest_dataloader.compat import child_processes, patches, torch_internals
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.places import Place
@@ -111,8 +111,9 @@ class WorkerGroup:
         self._add_worker(process, setup.slot)
         boot = _Boot(setup, sys.path) if method not in worker.PREPARED else None
         added: dict[str, Any] = {worker.ASSIGNMENT: worker.assignment(process, setup, init, boot)}
-        if method == "spawn" and reporter.plan.warm:
-            added["_Popen"] = _WarmLauncher()
+        is_warm = method == "spawn" and reporter.plan.warm
+        if is_warm and (launcher := warm_spawn.launcher_for(loader, setup.place)):
+            added["_Popen"] = launcher
 
         def with_boot(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             data = real(*args, **kwargs)
@@ -178,15 +179,6 @@ class WorkerGroup:
             has_death = any(process.exitcode is not None for process in own)
             if (has_death and workers.report_deaths()) or time.monotonic() >= deadline:
                 return False
-
-
-class _WarmLauncher:
-    def __call__(self, process: Any) -> Any:
-        # The process is about to be pickled with all of its attributes.
-        del process._Popen
-        popen = warm_spawn.Popen(process)
-        leftovers.look_beside(popen.pid)
-        return popen
 
 
 def explain_failed_start(error: BaseException) -> None:

@@ -8,7 +8,6 @@ import gc
 import importlib.machinery
 import logging
 import os
-import pickle
 import resource
 import socket
 import sys
@@ -16,25 +15,23 @@ import weakref
 from typing import Any, NoReturn
 
 from pytest_dataloader.child.taps import reporter
-from pytest_dataloader.compat import process_state
+from pytest_dataloader.compat import patches, process_state
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.origins import origin_of
-from pytest_dataloader.protocol.warm_requests import NUMBER, WorkerRequest
+from pytest_dataloader.objects import generators
+from pytest_dataloader.protocol.warm_requests import WorkerRequest, receive, send
 from pytest_dataloader.system.shm import tmpfs
 from pytest_dataloader.system.streams import flush_streams
 
 
-def become_worker(connection: socket.socket) -> NoReturn:
+def become_worker(connection: socket.socket, set_on_import: dict[str, str]) -> NoReturn:
+    """`set_on_import` has the variables that the template's imports have set."""
     code = 1
     leaving = WorkerExit()
     try:
         os.setpgid(0, 0)
         request = _take_request(connection)
-        os.chdir(request.folder)
-        os.environ.clear()
-        os.environ.update(request.environment)
-        resource.setrlimit(resource.RLIMIT_NOFILE, request.open_files)
-        sys.argv[:] = ["-c", "--multiprocessing-fork"]
+        _start_anew(request, set_on_import)
         exec(request.code, {})
     except SystemExit as asked:
         code = asked.code if isinstance(asked.code, int) else int(asked.code is not None)
@@ -48,20 +45,39 @@ def become_worker(connection: socket.socket) -> NoReturn:
     reporter.exit_now(code)
 
 
+@changes.repair(
+    "A warm worker gets what exec would pass on, generators with seeds of their own, and its "
+    "trainer for `os.getppid()`.",
+    test="test_a_warm_worker_starts_as_a_cold_one_does",
+)
+def _start_anew(request: WorkerRequest, set_on_import: dict[str, str]) -> None:
+    os.chdir(request.folder)
+    os.umask(request.umask)
+    os.environ.clear()
+    os.environ.update(request.environment | set_on_import)
+    resource.setrlimit(resource.RLIMIT_NOFILE, request.open_files)
+    sys.argv[:] = ["-c", "--multiprocessing-fork"]
+    # These remember what each folder held when the template looked.
+    sys.path_importer_cache.clear()
+    # torch seeds a worker only after the user's modules have been imported.
+    generators.seed_globals_by_chance()
+    own_pid, real = os.getpid(), os.getppid
+    patches.replace(os, "getppid", lambda: request.parent if os.getpid() == own_pid else real())
+
+
 def _take_request(connection: socket.socket) -> WorkerRequest:
     """Reads the request, and puts its descriptors at the numbers that they have in the trainer."""
-    (size,) = NUMBER.unpack(connection.recv(NUMBER.size, socket.MSG_WAITALL))
-    request: WorkerRequest = pickle.loads(connection.recv(size, socket.MSG_WAITALL))
+    request: WorkerRequest = receive(connection)
     above = max(request.descriptors) + 1
     waiting = []
     for _ in request.descriptors:
         (received,) = socket.recv_fds(connection, 1, 1)[1]
         waiting.append(fcntl.fcntl(received, fcntl.F_DUPFD, above))
         os.close(received)
-    if request.namespace_of:
-        tmpfs.join(request.namespace_of)
+    if request.joins_namespace:
+        tmpfs.join(request.parent)
     with connection:
-        connection.sendall(NUMBER.pack(os.getpid()))
+        send(connection, os.getpid())
     for held, number in zip(waiting, request.descriptors, strict=True):
         os.dup2(held, number)
         os.close(held)

@@ -29,14 +29,13 @@ _LAST_LINES, _LAST_BYTES = 5, 4096
 def supervise(job: Job, plan: Plan, launcher: Launcher, caller: Caller) -> Trace:
     # The script's first process starts the other ranks.
     plan = replace(plan, settings=replace(plan.settings, world_size=1))
+    # A warm worker is a template's child, and so would have neither its hook nor its confinement.
+    plan = replace(plan, settings=replace(plan.settings, spawn="cold"))
     with scratch.shared_by_runs(job.source, plan.settings) as layer:
         if not layer:
-            launcher.get_ready(plan)
             with folders.temporary_folder() as folder:
                 channel = ScriptChannel(folder)
                 return follow(job, plan, launcher, caller, channel, ScriptPolicy(plan))
-        # A warm worker is the template's child, and so would be outside the script's confinement.
-        plan = replace(plan, settings=replace(plan.settings, spawn="cold"))
         trace = None
         while not trace:
             trace = _confined_run(job, plan, launcher, caller, layer)

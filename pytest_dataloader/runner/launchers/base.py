@@ -30,7 +30,7 @@ from pytest_dataloader.system import processes
 
 #: Turns the process that calls it into the trainer of this rank.
 Entry = Callable[[int], NoReturn]
-#: How long the template may take to end a run's warm workers.
+#: How long the templates may take to end a run's warm workers.
 _WARM_EXIT_SECONDS = 5.0
 
 
@@ -57,19 +57,21 @@ class Launcher(abc.ABC):
     def get_ready(self, plan: Plan) -> None:
         """Does the waiting before the run has a folder, which no reaper could yet remove."""
         if plan.warm:
-            warm.template_for(plan.settings.preload).wait()
+            warm.get_ready(plan.settings.preload)
 
     @contextlib.contextmanager
     def launch(
         self, job: Job, plan: Plan, channel: Channel, deadline: float | None
     ) -> Iterator[Launched]:
-        setup = self._setup(job, plan, channel.folder)
-        entry = self._entry(job, setup, deadline)
-        if job.script:
-            entry = functools.partial(_enter_script, job.script, entry)
         with contextlib.ExitStack() as afterwards:
+            setup = self._setup(job, plan, channel.folder)
             if plan.warm:
-                afterwards.callback(_await_warm_workers, plan, channel)
+                afterwards.callback(_await_warm_workers, channel)
+                templates = afterwards.enter_context(warm.lent(plan.settings.preload))
+                setup = replace(setup, templates=templates)
+            entry = self._entry(job, setup, deadline)
+            if job.script:
+                entry = functools.partial(_enter_script, job.script, entry)
             with reaper_for(Trainers(channel, plan, entry)) as reaper:
                 afterwards.callback(_collect, reaper.pid)
                 container = setup.container.with_relative(reaper.pid)
@@ -84,10 +86,6 @@ class Launcher(abc.ABC):
             in_script=job.script is not None,
         )
         setup = TrainerSetup(process, port=_free_port() if plan.in_group else 0)
-        if plan.warm:
-            template = warm.template_for(plan.settings.preload)
-            template.wait()
-            setup = replace(setup, template_socket=template.socket.fileno())
         return replace(setup, container=self._container(plan))
 
 
@@ -120,9 +118,8 @@ def _collect(reaper_pid: int) -> None:
         processes.collect()
 
 
-def _await_warm_workers(plan: Plan, channel: Channel) -> None:
-    """They are the template's children, so the reaper cannot end them."""
-    warm.template_for(plan.settings.preload).end_leftovers()
+def _await_warm_workers(channel: Channel) -> None:
+    """They are the templates' children, so the reaper cannot end them."""
     deadline = time.monotonic() + _WARM_EXIT_SECONDS
     while any(map(psutil.pid_exists, channel.pids())) and time.monotonic() < deadline:
         time.sleep(0.002)
