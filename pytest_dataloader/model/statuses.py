@@ -20,6 +20,8 @@ _EXCEPTIONS = {
 }
 
 KILLED = -9
+#: Windows' error number. A worker that meets it while it imports torch exits with it.
+PAGE_FILE_TOO_SMALL = 1455
 #: Of a process that touched a mapped page with nothing behind it.
 if sys.platform == "win32":
     BUS_ERROR = 0xC0000006

@@ -52,6 +52,55 @@ def test_use_alone_matters_only_under_fork(run, find):
     assert run(Numbers(at=1, fault=by_method), "main", SIMULATE, batch_size=None).ok
 
 
+def draws_on_the_gpu():
+    generator = torch.Generator(device="cuda").manual_seed(1)
+    assert isinstance(generator, torch.Generator)
+    return torch.rand(2, generator=generator)
+
+
+def asks_for_pinned_memory():
+    return torch.empty(2, pin_memory=True)
+
+
+def makes_a_stream():
+    torch.cuda.Stream()
+    return torch.zeros(2)
+
+
+@pytest.mark.parametrize("fault", [draws_on_the_gpu, asks_for_pinned_memory, makes_a_stream])
+def test_a_use_that_moves_no_tensor_is_caught(run, find, fault):
+    dataset = Numbers(at=1, fault=fault)
+    found = find("cuda-in-worker", dataset, "fork", SIMULATE, batch_size=None)
+    assert f"in {fault.__name__}" in found.text
+    assert run(dataset, "main", SIMULATE, batch_size=None).ok
+    find("cuda-in-worker", dataset, "fork", batch_size=None)
+
+
+def trains_as_on_a_gpu(batch):
+    torch.cuda.reset_peak_memory_stats()
+    states = torch.cuda.get_rng_state_all()
+    began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    began.record()
+    side = torch.cuda.Stream()
+    with torch.cuda.device(0), torch.cuda.stream(side):
+        batch = batch.float().cuda(non_blocking=True)
+    torch.cuda.current_stream().wait_stream(side)
+    batch.record_stream(torch.cuda.current_stream())
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    (weight * batch).sum().backward()
+    torch.optim.AdamW([weight], lr=0.5, weight_decay=0).step()
+    ended.record()
+    ended.synchronize()
+    torch.cuda.set_rng_state_all(states)
+    return round(weight.sum().item(), 3), began.elapsed_time(ended) > 0, len(states)
+
+
+@pytest.mark.slow
+def test_a_step_that_is_written_for_a_gpu_runs(run):
+    result = run([torch.ones(2)], "main", SIMULATE, step=trains_as_on_a_gpu)
+    assert (result.findings, result.steps) == ([], [(1.0, True, 1)])
+
+
 @pytest.mark.slow
 def test_the_simulation_does_not_break_torchs_compiler(run):
     assert run(Numbers(at=1, fault=with_the_compiler), "spawn", SIMULATE, batch_size=None).ok

@@ -1,5 +1,7 @@
 """Training scripts that were not written for the plugin."""
 
+import sys
+
 import pytest
 
 from pytest_dataloader import LoaderFailure
@@ -45,6 +47,16 @@ def test_a_script_with_no_guard_does_not_multiply(dl, script, tmp_path):
     with dl.finds("missing-main-guard", match=r"train.py:14", only="spawn"):
         dl.script(*script("Numbers()", ending="main()"))
     assert len((tmp_path / "log").read_text().split()) <= 3
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="this fork server imports no script")
+@pytest.mark.dataloader(start="forkserver")
+def test_a_fork_server_that_dies_of_the_script(dl, script):
+    with dl.finds("missing-main-guard", match=r"train.py:14"):
+        dl.script(*script("Numbers()", ending="main()"))
+    with pytest.raises(LoaderFailure) as caught:
+        dl.script(*script("Numbers()", ending=GUARDED + "\nelse:\n    raise KeyError"))
+    assert "missing-main-guard" not in str(caught.value)
 
 
 @pytest.mark.dataloader(shm="6M")

@@ -13,6 +13,8 @@ from pytest_dataloader.model.result import Finding
 from pytest_dataloader.protocol.faults import CudaSimulated, CudaUse
 
 _FORKED_CUDA = "Cannot re-initialize CUDA in forked|CUDA error: initialization error"
+#: A machine with no GPU refuses in these words a call that is not simulated.
+_NO_CUDA = "without ATen_cuda library|Found no NVIDIA driver|No CUDA GPUs are available"
 #: Most batches are a list or a dict, and those have no `to`.
 _TO_DEVICE = """\
 def to_device(batch, device="cuda"):
@@ -62,10 +64,12 @@ def used_cuda(trace: Trace) -> Finding | None:
 
 
 def _uses_that_raised(trace: Trace) -> list[CudaUse]:
+    # Under fork any use is a fault, so a use that found no GPU is one too.
+    words = f"{_FORKED_CUDA}|{_NO_CUDA}" if trace.start == "fork" else _FORKED_CUDA
     return [
         CudaUse(each.place, each.error.frames, None, each.indices, simulated=False)
         for each in trace.failures
-        if each.place.worker >= 0 and text.says(each.error, _FORKED_CUDA)
+        if each.place.worker >= 0 and text.says(each.error, words)
     ]
 
 

@@ -5,75 +5,30 @@ A simulated tensor is a CPU tensor with a mark, which spreads to whatever is com
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pytest_dataloader.compat import patches, torch_internals
+from pytest_dataloader.child.taps import simulated_gpu
+from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import Frame
-from pytest_dataloader.model.units import GIB
 from pytest_dataloader.objects.exceptions import current_stack
 from pytest_dataloader.objects.graph import is_tensor
 from pytest_dataloader.objects.structure import leaves
 
 _MARK = "_simulated_cuda"
-_MOVES = frozenset({"cuda", "to", "pin_memory"})
-_NAME, _MEMORY, _CAPABILITY = "Simulated GPU", 16 * GIB, (8, 0)
-_PROPERTIES = SimpleNamespace(
-    name=_NAME,
-    total_memory=_MEMORY,
-    major=_CAPABILITY[0],
-    minor=_CAPABILITY[1],
-    multi_processor_count=64,
-    max_threads_per_multi_processor=2048,
-    warp_size=32,
-    is_integrated=0,
-    is_multi_gpu_board=0,
-)
-#: On a real GPU these calls initialise CUDA, so each counts as a use of it.
-_USES: dict[str, object] = {
-    "cuda.init": None,
-    "cuda.synchronize": None,
-    "cuda.set_device": None,
-    "cuda.current_device": 0,
-    "cuda.get_device_name": _NAME,
-    "cuda.get_device_properties": _PROPERTIES,
-    "cuda.get_device_capability": _CAPABILITY,
-    "cuda.is_bf16_supported": True,
-    "cuda.mem_get_info": (_MEMORY, _MEMORY),
-    "accelerator.synchronize": None,
-    "accelerator.set_device_index": None,
-    "accelerator.current_device_index": 0,
-    "accelerator.get_memory_info": (_MEMORY, _MEMORY),
-}
-#: These only ask whether there is a GPU.
-_PRESENCE: dict[str, object] = {
-    "cuda.is_available": True,
-    "cuda.device_count": 1,
-    "cuda.is_current_stream_capturing": False,
-    "accelerator.is_available": True,
-    "accelerator.device_count": 1,
-    "accelerator.current_accelerator": torch.device("cuda"),
-}
+_MOVES = frozenset({"cuda", "to"})
 
 
 def is_simulated() -> bool:
     """Whether torch claims a GPU that this process will not use."""
     return bool(watcher and watcher.simulated and torch.cuda.device_count())
-
-
-def _is_cuda(device: Any) -> bool:
-    if isinstance(device, str):
-        return device.startswith("cuda")
-    return type(device) is int or (isinstance(device, torch.device) and device.type == "cuda")
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Any]:
@@ -141,19 +96,24 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if not (self.active or name in _MOVES or "device" in kwargs) or name == "_parse_to":
+        pins = name == "pin_memory" or kwargs.get("pin_memory")
+        if not (self.active or pins or name in _MOVES or "device" in kwargs) or name == "_parse_to":
             return func(*args, **kwargs)
         target = kwargs.get("device")
         if name == "to" and len(args) > 1 and isinstance(args[1], str | int | torch.device):
             target = args[1]
-        to_gpu = name == "cuda" or (_is_cuda(target) and name != "device")
+        to_gpu = name == "cuda" or (simulated_gpu.is_cuda(target) and name != "device")
         from_gpu = any(map(self.on_gpu, _tensors([*args, *kwargs.values()])))
-        if to_gpu or name == "pin_memory" or (from_gpu and name != "__get__"):
+        if to_gpu or pins or (from_gpu and name != "__get__"):
             self.note_use()
         if not self.simulated:
             return func(*args, **kwargs)
         if name == "pin_memory":
             return _copy_as_pinning_does(args[0])
+        if name == "record_stream":
+            return None
+        if pins:
+            kwargs = {**kwargs, "pin_memory": False}
         if to_gpu:
             return self._mark(self._on_cpu(func, name, args, kwargs))
         result = func(*args, **kwargs)
@@ -211,19 +171,13 @@ def watch(mode: str, gpu: bool, on_simulation: Callable[[], None]) -> None:
         simulate(watcher.note_use, claim_presence=mode == "simulate")
 
 
-# What `torch.cuda` and `torch.accelerator` answer about a simulated GPU.
-
-
 @changes.condition(
     "`cuda` lets code that needs a GPU run without one.",
     test="test_simulation_is_always_said",
     blind_spot="A caveat says that CUDA was simulated.",
 )
 def simulate(note_use: Callable[[], None], claim_presence: bool) -> None:
-    for path, answer in _USES.items():
-        _stand_in(path, answer, note_use)
-    for path, answer in _PRESENCE.items() if claim_presence else ():
-        _stand_in(path, answer, None)
+    simulated_gpu.install(note_use, claim_presence)
     torch_internals.around_pin_thread(_watched)
 
 
@@ -232,28 +186,3 @@ def _watched(real: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     assert watcher
     with watcher:
         real(*args, **kwargs)
-
-
-def _stand_in(path: str, answer: object, note_use: Callable[[], None] | None) -> None:
-    """A function of its own for each name, since torch's compiler tells them apart by identity."""
-    module_name, name = path.split(".")
-    module = getattr(torch, module_name, None)
-    if not (real := getattr(module, name, None)):
-        return
-
-    @functools.wraps(real)
-    def stand_in(*args: Any, **kwargs: Any) -> object:
-        caller = sys._getframe(1)
-        by_torch = origin_of(caller.f_code.co_filename) == "torch"
-        by_loader = caller.f_globals.get("__name__", "").startswith("torch.utils.data.")
-        # A loader only pins. The rest of torch would go on to ask the accelerator for streams and
-        # memory, which it has none of.
-        if by_torch and not by_loader and module_name == "accelerator":
-            return real(*args, **kwargs)
-        if note_use:
-            note_use()
-        return answer
-
-    # pickle looks a function up by its module, and the original may be defined in another.
-    stand_in.__module__ = f"torch.{module_name}"
-    patches.replace(module, name, stand_in)

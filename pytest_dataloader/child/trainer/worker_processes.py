@@ -45,7 +45,8 @@ _LONG_WAIT = 0.25
 _LOOK = 0.1
 
 #: The search path comes first, so that this copy of the plugin is imported and not one in the
-#: working folder. Freezing torch's modules spares the collector a walk over them.
+#: working folder. Freezing torch's modules spares the collector a walk over them. No reporter
+#: exists if torch's import fails, so Windows' error number is told as the exit code.
 _BOOT = """
 import gc, os, pickle, sys
 sys.path[:] = folders
@@ -55,7 +56,10 @@ try:
         gc.freeze()
     from pytest_dataloader.child.worker import boot
     boot(pickle.loads(setup))
-except Exception:
+except Exception as error:
+    if marker is None and getattr(error, "winerror", None):
+        sys.excepthook(*sys.exc_info())
+        sys.exit(error.winerror)
     if marker is None:
         raise
     try:
