@@ -61,6 +61,11 @@ class Ledger:
     def has_ids(self) -> bool:
         return bool(self.rows) and ID in self.rows[0]
 
+    @property
+    def batch_size(self) -> int:
+        """The most rows that one fetch gave."""
+        return max(Counter((row.process, row.fetch) for row in self.rows).values(), default=0)
+
     def is_far_shorter(self, *references: Ledger) -> bool:
         shortest = min(len(each.rows) for each in references)
         return self.whole and shortest >= _MUCH_LONGER * len(self.rows) + evidence.FEWEST
@@ -76,6 +81,22 @@ def rows_of(trace: Trace, epoch: int) -> Iterator[Row]:
             for row in of_fetch:
                 row.fields = next(fingerprints, row.fields)
                 yield row
+
+
+def unbatched(trace: Trace) -> Ledger:
+    """The rows within the samples of a stream that makes its own batches, of all ranks.
+
+    It has none unless every sample of the first epoch could be taken apart.
+    """
+    fetches = [(rank.rank, each) for rank in trace.group for each in evidence.fetches(rank, 0)]
+    rows = [
+        Row(fields, process=(rank, each.place.worker), fetch=each.place.fetch)
+        for rank, each in fetches
+        for fields in each.rows
+    ]
+    samples = Ledger.of_group(trace)
+    taken_apart = sum(len(each.samples) for _, each in fetches if each.rows)
+    return Ledger(rows if taken_apart == len(samples.rows) else [], samples.whole)
 
 
 def varying(rows: Sequence[Fingerprints], *names: str) -> list[str]:

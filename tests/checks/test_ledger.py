@@ -1,14 +1,17 @@
 """The ledger holds every sample that was read, and one comparison counts them."""
 
 import pickle
+import random
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from loaders import share
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import pytest_dataloader
 from pytest_dataloader.checks.ledger import BY_EVERY_FIELD, BY_INDEX, Ledger, compare
@@ -183,3 +186,41 @@ def test_later_batches_stay_whole_for_a_collate_fn_of_the_users(run):
 
     result = run(Long(np.random.rand), batch_size=16, collate_fn=in_fours)
     assert result.ok and result.caveats == []
+
+
+class ShufflesAndBatches(IterableDataset):
+    """No two runs give the same batches, so only the rows within them can be counted."""
+
+    def __init__(self, by_worker=True, by_rank=True, length=50, drop_last=False):
+        self.records, self.by_worker, self.drop_last = range(length), by_worker, drop_last
+        if by_rank and dist.is_initialized():
+            self.records = self.records[dist.get_rank() :: dist.get_world_size()]
+
+    def __iter__(self):
+        start, step = share() if self.by_worker else (0, 1)
+        records = list(self.records[start::step])
+        random.shuffle(records)
+        batches = torch.tensor(records).split(8)
+        return (batch for batch in batches if len(batch) == 8 or not self.drop_last)
+
+
+def own_batches(**arguments):
+    return lambda: DataLoader(ShufflesAndBatches(**arguments), batch_size=None)
+
+
+def test_the_rows_of_a_streams_own_batches_are_counted(run, find):
+    result = run(own_batches(), settings={"world_size": 1})
+    assert result.ok and result.caveats == []
+    found = find("duplicate-samples", own_batches(by_worker=False), settings={"world_size": 1})
+    assert found.headline == "the workers repeat 50 samples"
+
+
+def test_those_rows_are_counted_between_ranks(find):
+    found = find("duplicate-samples", own_batches(by_rank=False), settings={"world_size": 2})
+    assert found.headline == "the ranks repeat 50 samples"
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_each_process_may_drop_its_last_batch(run, world_size):
+    result = run(own_batches(length=56, drop_last=True), settings={"world_size": world_size})
+    assert result.ok and not any("would be missed" in caveat for caveat in result.caveats)

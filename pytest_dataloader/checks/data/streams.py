@@ -87,7 +87,7 @@ def _samples(run: Trace) -> Sequence[Fingerprints]:
 
 
 def _rows(run: Trace) -> Sequence[Fingerprints]:
-    return [row for fetch in evidence.fetches(run, 0) for row in fetch.rows]
+    return ledger.unbatched(run).rows
 
 
 def repeats_and_gaps(runs: StreamRuns) -> Finding | None:
@@ -102,6 +102,9 @@ def repeats_and_gaps(runs: StreamRuns) -> Finding | None:
     whole = first.whole and second.whole
     identity = Identity.of(first.rows, second.rows, whole=whole)
     if not (identity.trusted or identity.countable):
+        # A stream that shuffles and then batches gives other samples in each run, of the same rows.
+        if got.whole and whole and (rows := _count_rows(runs)):
+            return _by_rows(runs, rows)
         caveat = "no field identifies a sample of the stream, so repeats and gaps would be missed"
         came, alone = len(got.rows), len(first.rows)
         if got.whole and whole and came != alone:
@@ -116,7 +119,8 @@ def repeats_and_gaps(runs: StreamRuns) -> Finding | None:
         return _ends_early(runs, identity, second) or _by_first_samples(runs, identity)
     if not counts.strays:
         return _by_counts(runs, counts, _samples, slack=0)
-    return _regrouped(runs) or _other_content(runs, counts)
+    rows = _count_rows(runs)
+    return (_by_rows(runs, rows) if rows else None) or _other_content(runs, counts)
 
 
 def _ids_vary(first: Ledger, second: Ledger) -> bool:
@@ -136,20 +140,22 @@ def _by_ids_alone(runs: StreamRuns, second: Ledger, whole: bool) -> Finding | No
     return None if whole else _ends_early(runs, BY_ID, second)
 
 
-def _regrouped(runs: StreamRuns) -> Finding | None:
-    """For a stream that packs its own batches, and may drop each worker's last one."""
-    expected = _rows(runs.reference)
-    identity = Identity.of(expected, _rows(runs.second), whole=True)
-    fetches = [*evidence.fetches(runs.real, 0), *evidence.fetches(runs.reference, 0)]
-    unpacked = sum(len(fetch.samples) for fetch in fetches if fetch.rows)
-    complete = unpacked == len(runs.got.rows) + len(runs.first.rows)
-    if not (complete and identity.trusted and identity.tells_apart(expected)):
+def _count_rows(runs: StreamRuns) -> Comparison | None:
+    """For a stream that makes its own batches. None if its rows cannot be matched with main's."""
+    got, expected = ledger.unbatched(runs.real), ledger.unbatched(runs.reference)
+    if not (got.rows and expected.rows):
         return None
-    size = max(len(fetch.rows) for fetch in evidence.fetches(runs.reference, 0))
-    counts = compare(_rows(runs.real), expected, identity)
-    if len(counts.strays) >= size:
+    identity = Identity.of(expected.rows, _rows(runs.second), whole=True)
+    if not (identity.trusted and identity.tells_apart(expected.rows)):
         return None
-    return _by_counts(runs, counts, _rows, slack=(size - 1) * runs.workers)
+    counts = compare(got.rows, expected.rows, identity)
+    return counts if len(counts.strays) < expected.batch_size else None
+
+
+def _by_rows(runs: StreamRuns, counts: Comparison) -> Finding | None:
+    """Each worker may drop its last batch, if that is not full."""
+    slack = (ledger.unbatched(runs.reference).batch_size - 1) * runs.workers
+    return _by_counts(runs, counts, _rows, slack)
 
 
 def _are_distinct(counts: Comparison) -> bool:

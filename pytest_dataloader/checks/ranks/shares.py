@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Callable
 
 from pytest_dataloader.checks import evidence, ledger, text
 from pytest_dataloader.checks.ledger import BY_ID, BY_INDEX, Comparison, Identity, Ledger, compare
@@ -60,7 +61,25 @@ class _Shares:
     def __init__(self, real: Trace, extra_runs: evidence.ExtraRuns, caveats: list[str]) -> None:
         self._real, self._extra_runs, self._caveats = real, extra_runs, caveats
         self._got, self._tail = Ledger.of_group(real), splits.tail(real)
+        #: Takes from a run what is counted.
+        self._read: Callable[[Trace], Ledger] = Ledger.of_group
+        #: How many of those the ranks may rightly drop or repeat, whatever the loader's settings.
+        self._slack = 0
         self._identity = self._best_identity()
+
+    def _turn_to_rows(self) -> bool:
+        """A stream that makes its own batches makes other ones in a group, but of the same rows."""
+        got = ledger.unbatched(self._real)
+        if not (self._real.loader.stream and got.rows):
+            return False
+        first, second = map(ledger.unbatched, self._runs_alone)
+        identity = Identity.of(first.rows, second.rows, whole=True)
+        if not (identity.trusted and identity.tells_apart(first.rows)):
+            return False
+        self._read, self._got, self._identity = ledger.unbatched, got, identity
+        # Each process may drop or fill its last batch, and a last round of batches may be uneven.
+        self._slack = first.batch_size * len(got.shares) - 1
+        return True
 
     def _best_identity(self) -> Identity:
         if self._got.has_ids:
@@ -79,8 +98,12 @@ class _Shares:
         identity = Identity.of(first.rows, second.rows, whole=whole)
         return identity if identity.trusted else ledger.BY_EVERY_FIELD
 
-    @functools.cached_property
+    @property
     def _alone(self) -> list[Ledger]:
+        return list(map(self._read, self._runs_alone))
+
+    @functools.cached_property
+    def _runs_alone(self) -> list[Trace]:
         """Two runs of a group of one, which differ in all that is random."""
         ranks = self._real.group
         # Far more than the ranks gave together, since they may have lost most of the data.
@@ -92,7 +115,7 @@ class _Shares:
             for experiment in (Experiment(), Experiment(seeds_apart=True, perturb=True))
         )
         run = functools.partial(self._extra_runs.run_group, batches=batches, alone=True)
-        return [Ledger.of_group(run(replay)) for replay in replays]
+        return list(map(run, replays))
 
     def _again(self, *, apart: bool, fresh: bool = False) -> Ledger:
         """New interpreters are slow to start, so they are spared the workers."""
@@ -100,13 +123,16 @@ class _Shares:
         replay = Replay((Pass(0),), real.plan.record, Experiment(seeds_apart=apart))
         start, batches = "main" if fresh else real.way_of_loading, real.plan.settings.batches
         run = self._extra_runs.run_group(replay, start=start, batches=batches, fresh=fresh)
-        return Ledger.of_group(run)
+        return self._read(run)
 
     def judge(self) -> Finding | None:
         if not self._got.whole:
             self._caveats.append("the ranks' shares were not compared to their ends")
             return self._all_read_all() or self._twins() or self._divided_twice()
-        if not (wanted := self._wanted()):
+        wanted = self._wanted()
+        if not wanted and self._turn_to_rows():
+            wanted = self._wanted()
+        if not wanted:
             self._caveats.append(
                 "the ranks' samples cannot be matched with one trainer's, so repeats and gaps "
                 "would be missed"
@@ -120,7 +146,7 @@ class _Shares:
             return None
         # With drop_last, the ranks may have read what the group of one left out.
         shortfall = counts.lost.total() - len(counts.strays)
-        if shortfall > 0 and not splits.is_trimming(self._real, shortfall, len(wanted)):
+        if shortfall > self._slack and not splits.is_trimming(self._real, shortfall, len(wanted)):
             return self._missing(counts)
         if padding := counts.extra.total():
             self._caveats.append(
@@ -148,7 +174,7 @@ class _Shares:
         # Where samples look alike, the tail that one trainer drops may be among them.
         if len(counts.want) < wanted and repeated <= self._tail:
             return False
-        return bool(repeated) and not splits.is_padding(self._real, repeated, wanted)
+        return repeated > self._slack and not splits.is_padding(self._real, repeated, wanted)
 
     def _in_new_interpreters(self, wanted: list[Row], padding: int) -> Finding | None:
         """Forked ranks share a seed and the order of their sets, and a split may rely on either."""

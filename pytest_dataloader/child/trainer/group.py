@@ -65,6 +65,9 @@ def set_variables(setup: TrainerSetup) -> None:
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(setup.port),
     )
+    if not setup.process.has_gpu:
+        # As `accelerate launch --cpu` does. With no GPU, accelerate would else ignore the group.
+        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
 
 
 def seed_of(plan: Plan, rank: int) -> int:
