@@ -241,6 +241,8 @@ def replayed_each_epoch(trace: Trace) -> list[str]:
 
 def requests_of(trace: Trace, epoch: int) -> dict[tuple[int, int], tuple[object, ...]]:
     """The indices of each batch that is still known, by its fetch and its worker, in order."""
+    if trace.loader.is_endless:
+        return _requests_of_endless(trace, epoch)
     own = [b for b in trace.batches if (b.place.loader, b.place.epoch) == (trace.current, epoch)]
     asked = {(each.place.fetch, each.place.worker): each.indices for each in own}
     for each in fetches(trace, epoch):
@@ -248,6 +250,17 @@ def requests_of(trace: Trace, epoch: int) -> dict[tuple[int, int], tuple[object,
             request = tuple(each.request) if trace.loader.batched else (each.request,)
             asked.setdefault((each.place.fetch, each.place.worker), request)
     return dict(sorted(asked.items()))
+
+
+def _requests_of_endless(trace: Trace, epoch: int) -> dict[tuple[int, int], tuple[object, ...]]:
+    """Its fetches are counted on through the epochs, unless it is given new workers for one."""
+    workers, counts = max(1, trace.loader.workers), [done.batches for done in trace.own_passes]
+    own = [batch for batch in trace.batches if batch.place.loader == trace.current]
+    labelled = [batch for batch in own if batch.place.epoch == epoch]
+    numbered = {b.place.fetch * workers + max(0, b.place.worker): b for b in labelled or own}
+    first = 0 if labelled and 0 in numbered else sum(counts[:epoch])
+    numbers = range(first, first + sum(counts[epoch : epoch + 1]))
+    return {divmod(n - first, workers): numbered[n].indices for n in numbers if n in numbered}
 
 
 def shuffles(trace: Trace) -> bool:

@@ -12,12 +12,13 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_dataloader.checks import evidence
 from pytest_dataloader.checks.evidence import values
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.protocol.ledger import ID, INDEX, MOST_ROWS, Process, Row, Rows
+from pytest_dataloader.protocol.programs import ObjectKey
 from pytest_dataloader.protocol.samples import Fingerprints
 
 #: A length may be random, so a reference must be this many times as long to show a loss.
@@ -39,15 +40,19 @@ class Ledger:
     def of(cls, trace: Trace, epoch: int = 0) -> Ledger:
         """Of one rank. A stream is whole once each process has read to its end."""
         rows = sorted(rows_of(trace, epoch), key=lambda row: (row.fetch, row.process))
+        if trace.loader.is_endless and not epoch:
+            # Its workers read on into the next epoch.
+            workers, batches = max(1, trace.loader.workers), trace.first_pass.batches
+            rows = [row for row in rows if row.fetch * workers + max(0, row.process[1]) < batches]
         ended = {e.place.worker for e in trace.all(Rows) if e.ended and e.place.epoch == epoch}
         return cls(rows, len(ended) == max(1, trace.loader.workers))
 
     @classmethod
     def of_group(cls, trace: Trace) -> Ledger:
         """Of the first epoch of all ranks. It is whole if each rank's loop came to its end."""
-        rows = [row for rank in trace.group for row in cls.of(rank).rows]
+        rows = [each for rank in trace.group for row in cls.of(rank).rows for each in _members(row)]
         longest = max(Counter(row.process for row in rows).values(), default=MOST_ROWS)
-        ended = not any(rank.first_pass.cut_short for rank in trace.group)
+        ended = all(rank.first_pass.is_whole for rank in trace.group)
         return cls(rows, ended and longest < MOST_ROWS)
 
     @functools.cached_property
@@ -69,6 +74,16 @@ class Ledger:
     def is_far_shorter(self, *references: Ledger) -> bool:
         shortest = min(len(each.rows) for each in references)
         return self.whole and shortest >= _MUCH_LONGER * len(self.rows) + evidence.FEWEST
+
+
+def _members(row: Row) -> list[Row]:
+    """A row for each record of a group, since ranks may rightly group them in other ways."""
+    members = row.index.members if type(row.index) is ObjectKey and row.id is None else ()
+    return [replace(row, index=Member(name)) for name in members] or [row]
+
+
+class Member(str):
+    """The index of one record in a group."""
 
 
 def rows_of(trace: Trace, epoch: int) -> Iterator[Row]:
@@ -162,7 +177,7 @@ class Identity:
         if self == BY_ID:
             return f"id {row[ID].shown}"
         if self == BY_INDEX and isinstance(row, Row):
-            return f"dataset[{row.index!r}]"
+            return f"record {row.index}" if type(row.index) is Member else f"dataset[{row.index!r}]"
         return evidence.show(row, self.fields or list(row)) if row else "an empty sample"
 
 

@@ -24,6 +24,7 @@ LOUD = (
     "worker-crash",
     "hang",
     "open-files-exhausted",
+    "page-file-exhausted",
     "missing-main-guard",
 )
 #: Found by comparing the cell's samples with those of extra runs.

@@ -18,6 +18,7 @@ from typing import Any
 
 from pytest_dataloader.model.places import Frame, Place
 from pytest_dataloader.protocol.faults import Provenance
+from pytest_dataloader.protocol.programs import keys_in
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.system.descriptors import open_now
 from pytest_dataloader.system.files import punch_hole
@@ -85,6 +86,8 @@ class Slot(ctypes.Structure):
 
     def note_request(self, request: Any, indices: tuple[Any, ...]) -> None:
         data = pickle.dumps((request, indices))
+        if len(data) > _REQUEST_BYTES and keys_in(request):
+            data = pickle.dumps((None, tuple(map(str, indices))))
         self.request_size = self.has_index = 0
         self.position = -1
         if len(data) <= _REQUEST_BYTES:

@@ -15,6 +15,27 @@ from typing import Any, ClassVar
 Request = Any
 
 
+class ObjectKey(str):
+    """Stands for an index that is an object, such as Lhotse's set of cuts.
+
+    Its text ends in a digest of the object's content, so equal objects have equal keys.
+    """
+
+    #: The object itself, for a replay. The controller never unpickles it.
+    pickled: bytes | None = None
+    #: If it is a group of records: a name for each.
+    members: tuple[str, ...] = ()
+
+
+def keys_in(request: Request) -> list[ObjectKey]:
+    items = request if type(request) is list else [request]
+    return [item for item in items if type(item) is ObjectKey]
+
+
+def can_replay(request: Request) -> bool:
+    return request is not None and all(key.pickled for key in keys_in(request))
+
+
 @dataclass(frozen=True)
 class Pass:
     """One iteration over the loader."""

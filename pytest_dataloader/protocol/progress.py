@@ -96,6 +96,8 @@ class LoaderInfo:
     stateless: str | None = None
     #: The class of what the loop iterates has `state_dict` and `load_state_dict`.
     has_state: bool = False
+    #: It keeps one iterator for all its epochs, so its workers never learn that an epoch has ended.
+    is_endless: bool = False
     #: False if torch hands over the workers' batches as they come.
     in_order: bool = True
     feed: Feed | None = None

@@ -36,7 +36,9 @@ def environment() -> Json:
 def _plain(index: Any) -> Any:
     if isinstance(index, list | tuple):
         return [_plain(item) for item in index]
-    is_plain = isinstance(index, int | str) or (isinstance(index, float) and math.isfinite(index))
+    if isinstance(index, str):
+        return str(index)
+    is_plain = isinstance(index, int) or (isinstance(index, float) and math.isfinite(index))
     return index if is_plain else repr(index)
 
 

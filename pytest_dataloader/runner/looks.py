@@ -36,6 +36,7 @@ _COST, _LEAST_SECONDS = 4, 5.0
 _BETWEEN_EPOCHS = (
     "missing-samples",
     "frozen-randomness",
+    "frozen-shuffle",
     "stale-worker-state",
     "dataset-mutated",
     "process-leak",

@@ -18,7 +18,7 @@ from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.units import count
 from pytest_dataloader.protocol.ledger import Row
-from pytest_dataloader.protocol.programs import Experiment, Pass, Replay, Request
+from pytest_dataloader.protocol.programs import Experiment, Pass, Replay, Request, can_replay
 from pytest_dataloader.protocol.samples import Attributes, Fingerprints, LateDraw
 
 #: The rest of an epoch is read again whole if it has so few samples and took so few seconds.
@@ -50,7 +50,9 @@ def compare_indexed(
     epochs = evidence.epochs_of(real)
     if not epochs:
         if real.delivered:
-            caveats.append("the sampler's indices are not plain data, so samples were not compared")
+            caveats.append(
+                "the sampler's indices cannot be given again, so samples were not compared"
+            )
         return
     if late := real.all(LateDraw):
         paths = list(dict.fromkeys(path for each in late for path in each.paths))
@@ -102,7 +104,8 @@ def _later_batches(real: Trace, epoch: int) -> list[list[Row]]:
     for place, group in itertools.groupby(rows, key=lambda row: (row.process[1], row.fetch)):
         if place[1] % stride == 0 and known.get(place, 0) < len(batch := list(group)):
             batches.append(batch[-size:])
-    return [batch for batch in batches if batch[0].index is not None]
+    indexed = (batch for batch in batches if batch[0].index is not None)
+    return [batch for batch in indexed if can_replay(_request(real, batch))]
 
 
 def _request(real: Trace, rows: list[Row]) -> Request:

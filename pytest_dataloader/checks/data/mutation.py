@@ -72,7 +72,7 @@ class _Difference:
 def _is_read_again(real: Trace) -> bool:
     if len(real.own_passes) < 2:
         return False
-    lives_on = not real.loader.workers or real.loader.persistent
+    lives_on = not real.loader.workers or real.loader.persistent or real.loader.is_endless
     return lives_on or (not real.loader.stream and _drifts(real))
 
 

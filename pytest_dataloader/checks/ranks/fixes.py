@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pytest_dataloader.checks import text
 from pytest_dataloader.checks.evidence import is_global
+from pytest_dataloader.checks.ranks import splits
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.protocol.progress import Sampling
 
@@ -36,9 +37,20 @@ _STOP_TOGETHER = text.fix(
         "batches = batches[: int(steps)]",
     ),
 )
+_IN_THE_SAMPLER = text.fix(
+    "Let the sampler divide the data. If it takes a rank and a world size, give it the real "
+    "ones, and one seed on all ranks. Or else deal out what it yields:",
+    text.code(
+        "rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()",
+        "for dealt in zip(*[iter(groups)] * size):",
+        "    yield dealt[rank]",
+    ),
+)
 
 
 def for_shares(trace: Trace) -> str:
+    if splits.has_object_keys(trace):
+        return _IN_THE_SAMPLER
     return _DEALT_IN_TURN if trace.loader.stream else _WITH_A_SAMPLER
 
 

@@ -84,6 +84,10 @@ class _Shares:
     def _best_identity(self) -> Identity:
         if self._got.has_ids:
             return BY_ID
+        if splits.has_object_keys(self._real) and splits.hold_one_dataset(
+            self._real, self._extra_runs
+        ):
+            return BY_INDEX
         is_short = all(len(share) < _LONG_SHARE for share in self._got.shares.values())
         if self._got.whole and is_short and self._content.trusted:
             return self._content
@@ -160,6 +164,7 @@ class _Shares:
         if self._identity == BY_INDEX:
             once = {BY_INDEX.key(row): row for row in self._got.rows}
             has_all = len(once) == self._real.dataset_lengths.get(self._real.current)
+            has_all &= not splits.has_object_keys(self._real)
             if has_all and not self._repeats(compare(self._got.rows, None, BY_INDEX)):
                 return list(once.values())
         if not (self._identity.trusted and all(each.whole for each in self._alone)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pytest_dataloader.checks import evidence, ledger
 from pytest_dataloader.checks.trace import Trace
-from pytest_dataloader.protocol.programs import Pass, Replay
+from pytest_dataloader.protocol.programs import Pass, Replay, keys_in
 from pytest_dataloader.protocol.samples import Fingerprints
 
 _PROBED_SAMPLES = 16
@@ -51,7 +51,12 @@ def hold_one_dataset(real: Trace, extra_runs: evidence.ExtraRuns) -> bool:
     if len(lengths) > 1 or not (read := probe(real, extra_runs)):
         return False
     are_alike = not any(evidence.differences(read.first, other) for other in read.others)
-    return are_alike and bool(read.telling)
+    # An object carries its record's name with it, so it needs no field that follows it.
+    return are_alike and (bool(read.telling) or has_object_keys(real))
+
+
+def has_object_keys(real: Trace) -> bool:
+    return any(keys_in(fetch.request) for fetch in evidence.fetches(real, 0))
 
 
 def _multiples(real: Trace) -> list[int]:
@@ -63,9 +68,10 @@ def _multiples(real: Trace) -> list[int]:
 
 def _spare_batches(real: Trace) -> int:
     """A batch sampler evens out a last round of batches, whose sizes only it knows."""
-    if real.loader.batch_size is not None or not real.loader.batched:
-        return 0
-    sizes = (len(batch.indices) for rank in real.group for batch in rank.batches)
+    batches = [batch for rank in real.group for batch in rank.batches]
+    sizes = [len(key.members) for batch in batches for key in keys_in(list(batch.indices))]
+    if real.loader.batch_size is None and real.loader.batched:
+        sizes += [len(batch.indices) for batch in batches]
     return max(0, len(real.group) * max(sizes, default=0) - 1)
 
 

@@ -24,7 +24,8 @@ from pytest_dataloader.child.taps.recorder import Recorder
 from pytest_dataloader.child.taps.reporter import Reporter, current_reporter
 from pytest_dataloader.compat import patches, torch_internals
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects.records import plain_request, read_sample
+from pytest_dataloader.objects.records import KeyMaker, plain_request, read_sample, restored
+from pytest_dataloader.protocol.programs import can_replay
 from pytest_dataloader.protocol.progress import Phase
 from pytest_dataloader.protocol.usage import Batch
 
@@ -102,6 +103,8 @@ class _FetchTap:
         self._fetches = 0
         self._next_reading_at = 0.0
         self._growth = GrowthMeter(reporter)
+        # Making a key pickles the index, which may run code that a watched job would not.
+        self._describe = plain_request if reporter.plan.only_watches else KeyMaker().request_of
         self._slot.note_request(None, ())
 
     def attach_to(self, fetcher: Any) -> None:
@@ -154,7 +157,8 @@ class _FetchTap:
             self._stream.begin_batch()
             torch_internals.set_stream(self._fetcher, self._stream)
         else:
-            batch.request, batch.indices = plain_request(request, self._batched)
+            described, batch.indices = self._describe(request, self._batched)
+            batch.request = described if can_replay(described) else None
         self._slot.note_request(batch.request, batch.indices)
         self._recorder.begin(batch)
         self._overwrites.begin_batch(batch)
@@ -236,7 +240,7 @@ class _FetchTap:
             self._slot.ticks += 1
             self._samples.origin.begin(index)
             try:
-                read_sample(self._dataset, index)
+                read_sample(self._dataset, restored(index))
             except BaseException as error:
                 if type(error) is kind:
                     return (index,)

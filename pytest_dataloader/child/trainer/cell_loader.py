@@ -28,7 +28,7 @@ from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.places import Frame, Place
-from pytest_dataloader.objects import generators, handlers, samplers, snapshot, sources
+from pytest_dataloader.objects import generators, handlers, records, samplers, snapshot, sources
 from pytest_dataloader.objects.builders import building_stack, built_at
 from pytest_dataloader.objects.foreign import Proxy
 from pytest_dataloader.objects.graph import attributes, is_a, qualified, type_name, walk
@@ -50,7 +50,7 @@ class _GivenOrder:
         self.order: tuple[Any, ...] = ()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.order)
+        return map(records.restored, self.order)
 
     def __len__(self) -> int:
         return len(self.order)

@@ -76,7 +76,7 @@ def report_last(loader: Any, earlier: int) -> None:
     reporter.slot.enter(Phase.SAMPLER)
     batched = loader.batch_sampler is not None
     if requests := _by_arithmetic(loader, earlier) or _by_iterating(loader, earlier):
-        last, control = (records.plain_request(each, batched)[0] for each in requests)
+        last, control = (records.KeyMaker().request_of(each, batched)[0] for each in requests)
         reporter.emit(LastRequests(last, control))
     reporter.slot.enter(Phase.CALLBACK)
 

@@ -27,7 +27,7 @@ from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.job import CALLBACKS, Job
 from pytest_dataloader.protocol.plan import Plan
-from pytest_dataloader.protocol.programs import Program, Replay, Request
+from pytest_dataloader.protocol.programs import Program, Replay, Request, keys_in
 from pytest_dataloader.protocol.progress import Answer
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import Examined, examine
@@ -225,6 +225,9 @@ class Reducer:
     def _try(self, **changes: Any) -> bool:
         """Moves to the case with these changes, if that has the same fault."""
         case = replace(self.case, **changes)
+        if any(map(keys_in, case.order or ())):
+            # A script cannot spell out a sampler's objects, so it keeps the sampler.
+            return False
         key = repr(case)
         if key not in self._known:
             if not self._has_time():

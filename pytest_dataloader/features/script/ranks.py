@@ -40,7 +40,7 @@ def pytest_dataloader_checks() -> list[Check | ComparingCheck]:
 
 
 def _has_ranks(real: Trace) -> bool:
-    return bool(real.member and real.others and real.plan.record)
+    return bool(real.member and real.others and real.plan.record and not real.plan.unsought)
 
 
 def compare_ranks_of_script(
