@@ -28,7 +28,7 @@ def counted(trace: Trace) -> list[Failure]:
     """The errors that the taps reported, in the order that the loop meets them."""
     # A callback's error is the test's own, and is raised again there.
     failures = [failure for failure in trace.failures if failure.phase != Phase.CALLBACK]
-    if trace.finished and not trace.reraised:
+    if trace.finished and not (trace.reraised or trace.loader.foreign):
         # The workers' errors were in batches that were prefetched and never asked for.
         failures = [failure for failure in failures if failure.place.worker < 0]
     of_this_loader = [failure for failure in failures if failure.place.loader == trace.current]

@@ -46,6 +46,8 @@ _IN_BETWEEN = (
     "child/follow/iterations.py",
     "child/follow/hooks.py",
     "child/trainer/worker_processes.py",
+    "child/trainer/following.py",
+    "objects/held.py",
     "compat/child_processes.py",
     "compat/loader_hooks.py",
     "compat/patches.py",
@@ -70,11 +72,11 @@ def cell_of(trace: Trace) -> Cell:
     cell, info = trace.plan.cell, trace.loader
     if not trace.loaders:
         return cell
-    if not info.workers:
+    if not info.any_workers:
         # A script's last loader may have no workers, though an earlier one has.
         info = next((each for each in trace.loaders.values() if each.workers), info)
     start = info.start or cell.start
-    return Cell(cell.id, start, info.workers, info.prefetch, info.persistent)
+    return Cell(cell.id, start, info.any_workers, info.prefetch, info.persistent)
 
 
 def finding(
@@ -98,7 +100,7 @@ def finding(
 def locate(found: Finding, trace: Trace) -> None:
     """Says in which cell, rank and loader a fault occurred."""
     found.conditions = str(cell_of(trace))
-    if trace.loaders and not trace.loader.workers:
+    if trace.loaders and not (trace.loader.workers or trace.loader.foreign or trace.is_host):
         found.conditions = "no workers"
     if (size := trace.plan.settings.world_size) > 1:
         ranks = f"{size} ranks" if found.rank is None else f"rank {found.rank} of {size}"
@@ -115,7 +117,7 @@ def _about_the_loader(trace: Trace) -> list[str]:
         notes.append(f"The loader is the source's {info.label}.")
     if info.built_at:
         notes.append(f"The loader is built at {built_at(trace, info)}.")
-    if trace.start != default_start:
+    if default_start not in (trace.start, "main"):
         notes.append(f"The code chose {trace.start}, where the default is {default_start}.")
     return notes
 
@@ -180,6 +182,8 @@ def worker_of(worker: int) -> int | None:
 
 def subject(trace: Trace, indices: Sequence[Any]) -> str:
     """The samples at these indices, as a reader would name them."""
+    if trace.loader.foreign:
+        return f"batch {indices[-1]} of {trace.loader.name}" if indices else trace.loader.name
     if trace.loader.stream:
         return f"item {indices[-1]} of the stream" if indices else "iter(dataset)"
     if not indices:

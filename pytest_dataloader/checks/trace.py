@@ -34,6 +34,7 @@ from pytest_dataloader.protocol.progress import (
     Restarted,
     StoppedPacing,
     Turned,
+    host_of,
 )
 from pytest_dataloader.protocol.samples import (
     Attributes,
@@ -143,7 +144,13 @@ class Trace:
 
     @property
     def delivered(self) -> int:
-        return self.batches_from.total()
+        """The batches that reached the training loop, and not only a host."""
+        return sum(many for number, many in self.batches_from.items() if host_of(number) is None)
+
+    @property
+    def is_host(self) -> bool:
+        """Whether the current loader's batches come from other loaders of this run."""
+        return self.loader.owns_workers or self.current in map(host_of, self.loaders)
 
     @property
     def working_seconds(self) -> float:
@@ -169,7 +176,7 @@ class Trace:
     @property
     def way_of_loading(self) -> str:
         """What an extra run's `start` must be, to load as this run did."""
-        return self.start if self.loader.workers else "main"
+        return self.start if self.loader.any_workers or self.loader.start else "main"
 
     @property
     def cut_short(self) -> bool:

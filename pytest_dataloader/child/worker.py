@@ -20,7 +20,7 @@ from typing import Any
 
 import torch.utils.data
 
-from pytest_dataloader.child.taps import queues
+from pytest_dataloader.child.taps import provenance, queues
 from pytest_dataloader.child.taps.install import join_run, let_go_on_failure
 from pytest_dataloader.child.taps.reporter import Reporter, current_reporter, exit_now
 from pytest_dataloader.compat import child_processes, loader_hooks, patches, process_state
@@ -121,6 +121,8 @@ def _run_if_worker(run: Callable[[], None]) -> None:
     init_position, setup, _ = vars(process).pop(ASSIGNMENT)
     if setup:
         join_run(setup)
+    if current_reporter().setup.is_foreign:
+        return _run_foreign(run)
     for queue in queues.queues_of(process):
         queues.tap_in_worker(queue)
     _apply_experiment(process)
@@ -169,6 +171,24 @@ def _run(loop: Callable[[], None]) -> None:
     reporter.slot.enter(Phase.DONE)
     # This closes a stream that was cut short. What that does is part of the worker's leaving.
     reporter.fetcher = None
+
+
+def _run_foreign(run: Callable[[], None]) -> None:
+    """A process of a loader that is not torch's counts as reading for all its life."""
+    reporter = current_reporter()
+    reporter.slot.enter(Phase.FETCH)
+    reporter.slot.warmed = True
+    try:
+        run()
+    except SystemExit as leaving:
+        if leaving.code:
+            raise
+    except Exception as error:
+        if not reporter.slot.dismissed:
+            origin = provenance.ProvenanceTap(reporter.slot, None, reporter.setup.folder)
+            reporter.report(Phase.FETCH, error, sample=origin.provenance_of(error))
+        raise
+    reporter.slot.enter(Phase.DONE)
 
 
 def _full_collections() -> int:

@@ -160,7 +160,7 @@ def _run_cell(
         result.nodeid = f"{name}[{cell.id}]"
         run = data.run_of(result, name, settings.ranks)
         verdict = result.findings[0].first_line if result.findings else data.verdict(run)
-        say(f"{cell.id}: {verdict}")
+        say(f"skipped {cell.id}: {result.skipped}" if result.skipped else f"{cell.id}: {verdict}")
         yield run
         if repro and result.findings:
             with status_line_or_log(STDERR, cell.id) as progress:

@@ -75,6 +75,26 @@ def arguments_of(process: Any) -> tuple[Any, ...]:
     return tuple(getattr(process, "_args", ()))
 
 
+def parts_of(process: Any) -> dict[str, Any]:
+    """What a new interpreter is sent. A subclass keeps that in attributes of its own."""
+    own = vars(process)
+    parts = {f"args[{position}]": each for position, each in enumerate(arguments_of(process))}
+    parts |= {f"kwargs[{name!r}]": each for name, each in own.get("_kwargs", {}).items()}
+    parts |= {name: each for name, each in own.items() if not name.startswith("_")}
+    return {f"process.{name}": each for name, each in {"target": own["_target"], **parts}.items()}
+
+
+def start_method_of(process: Any) -> str | None:
+    """None for the default."""
+    return getattr(process, "_start_method", None)
+
+
+def own_children() -> list[Any]:
+    """A fork that multiprocessing did not make has its parent's in the same list."""
+    children = list(multiprocessing.process._children)  # type: ignore[attr-defined]
+    return [each for each in children if each._parent_pid == os.getpid() and each.is_alive()]
+
+
 def replace_argument(process: Any, position: int, value: Any) -> None:
     process._args = (*process._args[:position], value, *process._args[position + 1 :])
 

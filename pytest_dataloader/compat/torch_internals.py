@@ -221,6 +221,25 @@ def dataset_of(iterator: Any) -> Any:
     return getattr(iterator, "_dataset", None)
 
 
+def loader_like(iterator: Any) -> Any:
+    """A loader that would make such an iterator, for one whose own loader is gone."""
+    own = vars(iterator)
+    options = {name: own.get(f"_{name}") for name in ("collate_fn", "worker_init_fn")}
+    options |= {name: own[f"_{name}"] for name in ("num_workers", "pin_memory", "timeout")}
+    options["prefetch_factor"] = own.get("_prefetch_factor")
+    requests, is_batched = own["_index_sampler"], own["_auto_collation"]
+    if isinstance(own["_dataset"], torch.utils.data.IterableDataset):
+        options["batch_size"] = requests.batch_size if is_batched else None
+        options["drop_last"] = own["_drop_last"]
+    elif type(requests) is torch.utils.data.BatchSampler:
+        options |= {name: vars(requests)[name] for name in ("sampler", "batch_size", "drop_last")}
+    elif is_batched:
+        options["batch_sampler"] = requests
+    else:
+        options |= {"sampler": requests, "batch_size": None}
+    return torch.utils.data.DataLoader(own["_dataset"], **options)
+
+
 def is_iterator(value: Any) -> bool:
     return _ITERATOR is not None and issubclass(type(value), _ITERATOR)
 

@@ -239,6 +239,8 @@ class Result:
     looks: list[str] = field(default_factory=list)
     #: Why a cell that was to be warm is cold, unless it only confirmed a failure.
     why_cold: str | None = None
+    #: Why this cell means nothing for the loader. It has run all the same, and found nothing.
+    skipped: str | None = None
     _strict: bool = field(default=False, repr=False)
 
     @property

@@ -189,6 +189,9 @@ class Settings:
     unset: tuple[str, ...] = ("epochs", "world_size", "resume")
     #: A single trainer gets a process group too, since its source needs one.
     group_of_one: bool = False
+    #: Whether the datasets of loaders with no workers have workers of their own. Unless a run has
+    #: shown that, it is judged by what they hold.
+    datasets_own_workers: bool | None = None
 
     def updated(self, values: Mapping[str, object], spell: Callable[[str], str] = str) -> Settings:
         """These settings with raw values laid over them. `spell` names a key as the user did."""

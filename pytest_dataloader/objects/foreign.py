@@ -1,7 +1,8 @@
 """Foreign loaders: those with no `DataLoader` of torch's, known to an adapter or a black box.
 
-Each gets a `Proxy`, which is a `DataLoader` that is never iterated. A cell's options are set on it
-and passed on to the adapter, and all that describes a loader takes it for an unbatched stream.
+Each gets a `Proxy`, which is a `DataLoader` with no workers over the foreign loader's batches. So
+the taps and the checks take it for a stream that makes its own batches. A cell's options are passed
+on to the adapter.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from pytest_dataloader import hookspecs
@@ -21,7 +23,6 @@ from pytest_dataloader.objects.exceptions import describe
 from pytest_dataloader.objects.graph import is_a, safe_repr, type_name
 
 HOOK = "pytest_dataloader_adapt"
-THREADS = "threads"
 
 
 class Batches(IterableDataset):  # type: ignore[misc]
@@ -29,29 +30,44 @@ class Batches(IterableDataset):  # type: ignore[misc]
         self.loader = loader
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.loader
+        # Not `yield from`, which would close an iterator that the loader keeps for later epochs.
+        for batch in self.loader:  # noqa: UP028
+            yield batch
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
 
 
 class Proxy(DataLoader):  # type: ignore[misc]
-    def __init__(self, source: Any, adapter: Adapter | None) -> None:
+    def __init__(self, source: Any, adapter: Adapter | None = None) -> None:
         """With no adapter, the source is a black box."""
-        super().__init__(Batches(source), batch_size=None)
-        self.source, self.adapter = source, adapter
-        self.num_workers = adapter.workers if adapter else 0
-        self.start = adapter.start if adapter else None
+        self.source, self.adapter = source, adapter or Adapter()
+        self.workers = self.adapter.workers
+        iterable = source if self.adapter.iterable is None else self.adapter.iterable
+        if not is_iterable(iterable):
+            raise UsageError(
+                f"{type_name(iterable)} cannot be iterated: have its {HOOK} return "
+                "Adapter(iterable=...)"
+            )
+        # With a generator of its own, it draws nothing from the user's.
+        options = {"collate_fn": _as_it_is, "generator": torch.Generator()}
+        super().__init__(Batches(iterable), batch_size=None, **options)
 
     def vary(self, workers: int | None, start: str | None) -> None:
         """None leaves the loader's own. It gets no workers unasked, since it may bear none."""
-        if not (adapter := self.adapter):
-            return
+        adapter = self.adapter
         with blaming_adapter(self.source):
-            if adapter.set_workers and workers not in (None, self.num_workers):
-                assert workers is not None
+            if adapter.set_workers and workers is not None and workers != self.workers:
                 adapter.set_workers(workers)
-                self.num_workers = workers
-            if adapter.set_start and start and self.start != THREADS:
+                self.workers = workers
+            if adapter.set_start and start:
                 adapter.set_start(start)
-                self.start = start
+
+
+def iterable_of(outer: Any, inner: Any) -> Any:
+    """What a loop with taps iterates."""
+    return inner if is_a(inner, Proxy) else outer
 
 
 @contextlib.contextmanager
@@ -100,15 +116,3 @@ def is_black_box(value: Any) -> bool:
     """Whether it can only be iterated, and is no dataset or plain collection."""
     is_data = hasattr(type(value), "__getitem__") or is_a(value, (IterableDataset, set, frozenset))
     return is_iterable(value) and not is_data
-
-
-def parts_for(source: Any, adapter: Adapter | None) -> tuple[Any, Any]:
-    """What the training loop iterates, and the `DataLoader` that a cell varies."""
-    outer = source if adapter is None or adapter.iterable is None else adapter.iterable
-    if not is_iterable(outer):
-        raise UsageError(
-            f"{type_name(outer)} cannot be iterated: have its {HOOK} return Adapter(iterable=...)"
-        )
-    if adapter and adapter.torch_loader is not None:
-        return outer, adapter.torch_loader
-    return outer, Proxy(source, adapter)

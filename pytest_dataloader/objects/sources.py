@@ -11,7 +11,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch.utils import data
@@ -20,8 +20,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from pytest_dataloader.model.adapter import Adapter
 from pytest_dataloader.model.errors import UsageError, suggest
 from pytest_dataloader.model.settings import DECLARED
-from pytest_dataloader.objects import foreign
+from pytest_dataloader.objects import foreign, held
 from pytest_dataloader.objects.graph import is_a, safe_repr, walk
+from pytest_dataloader.objects.held import is_loader as is_loader
 from pytest_dataloader.protocol.job import Job, Script, Target
 
 FORMS = "a dataset, one or several loaders, or a function of no arguments that returns those"
@@ -37,8 +38,6 @@ _COUNTABLE = (
     tuple,
     range,
 )
-#: A loader that lies deeper in an object than this is no part of a wrapper around it.
-_DEEPEST_WRAPPING = 4
 _DEEPEST = 4
 #: A whole word of a loader's name, with an ending as in `valset`, `testloader` or `val2017`.
 _ENDING = r"(s|set|data|loader|dataloader|dl)?\d*"
@@ -63,11 +62,16 @@ class Loader:
     label: str | None = None
     steps: str = ""
     stage: int = 0
-    adapter: Adapter | None = None
+    #: If it is a host: the part of it that iterates other loaders, and those seen in that.
+    holder: Mapping[str, Any] = field(default_factory=dict)
+    held: Mapping[str, Any] = field(default_factory=dict)
+    #: If it is held: what the training loop iterates.
+    host: Any = None
 
-
-def is_loader(value: Any) -> bool:
-    return is_a(value, DataLoader) and "num_workers" in vars(value)
+    @property
+    def in_loop(self) -> Any:
+        """What `before_epoch` is given."""
+        return self.outer if self.host is None else self.host
 
 
 def is_indexed(value: Any) -> bool:
@@ -93,7 +97,7 @@ def inner_loaders(value: Any) -> dict[str, Any]:
         return {}
     near = walk({"loader": value}, stop=is_loader)
     loaders = {path: item for path, item in near if is_loader(item)}
-    return {path: item for path, item in loaders.items() if path.count(".") <= _DEEPEST_WRAPPING}
+    return {path: item for path, item in loaders.items() if path.count(".") <= held.DEEPEST}
 
 
 def is_function(source: Any) -> bool:
@@ -226,14 +230,14 @@ def adapted(value: Any) -> Iterable[Mapping[str, Any]] | None:
     return [stages] if isinstance(stages, Mapping) else stages
 
 
-def holds_loaders(value: Any, is_loader: Callable[[Any], bool]) -> bool:
+def holds_loaders(value: Any, counts: Callable[[Any], bool]) -> bool:
     """A list may also be a dataset, so its first item decides."""
     for _ in range(_DEEPEST):
         if not is_a(value, (list, tuple, dict)):
             break
         kind: Any = list if is_a(value, list) else tuple
         value = next(iter(dict.values(value)) if is_a(value, dict) else kind.__iter__(value), None)
-        if is_loader(value):
+        if counts(value):
             return True
     return False
 

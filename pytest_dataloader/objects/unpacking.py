@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from pytest_dataloader.model.adapter import Adapter
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.objects import foreign, sources
+from pytest_dataloader.model.settings import Settings
+from pytest_dataloader.objects import foreign, held, sources
 from pytest_dataloader.objects.graph import is_a, safe_repr, type_name
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
@@ -23,11 +24,30 @@ from pytest_dataloader.protocol.job import Job
 _NEEDS_WORKERS = ("prefetch_factor", "persistent_workers", "multiprocessing_context")
 
 
-def stages(job: Job, started: Sequence[Any] = ()) -> Iterator[list[Loader]]:
+def stages(job: Job, settings: Settings, started: Sequence[Any] = ()) -> Iterator[list[Loader]]:
     """The loaders that live together. Each stage is built only when it is asked for.
 
     `started` is filled by the caller with the loaders that the source itself iterates.
     """
+    for stage in _stages(job, started):
+        yield [_with_held(loader, settings.datasets_own_workers) for loader in stage]
+
+
+def _with_held(loader: Loader, owns_workers: bool | None) -> Loader:
+    """A black box may iterate loaders too, though none can be seen in it beforehand."""
+    inner = loader.inner
+    if is_a(inner, foreign.Proxy):
+        holder = {"loader": inner.source}
+    elif inner.num_workers or owns_workers is False:
+        return loader
+    elif owns_workers or held.owns_workers(inner.dataset):
+        holder = {"dataset": inner.dataset}
+    else:
+        return loader
+    return replace(loader, holder=holder, held=held.loaders_in(holder))
+
+
+def _stages(job: Job, started: Sequence[Any]) -> Iterator[list[Loader]]:
     made = job.source() if sources.is_function(job.source) else job.source
     named: Iterable[list[sources.NamedLoader]]
     if (adapted := sources.adapted(made)) is not None:
@@ -64,7 +84,8 @@ def _foreign_loader(made: Any, adapter: Adapter | None, job: Job) -> Loader:
             f"{', '.join(job.loader_args)} can go only with a dataset, and {type_name(made)} is "
             "neither indexed nor an IterableDataset"
         )
-    return Loader(*foreign.parts_for(made, adapter), adapter=adapter)
+    proxy = foreign.Proxy(made, adapter)
+    return Loader(proxy.dataset.loader, proxy)
 
 
 def _named_loader(part: sources.NamedLoader, job: Job) -> Loader:
@@ -85,9 +106,9 @@ def _one_loader(made: Any, job: Job, started: Sequence[Any]) -> Loader:
     if not (inner or is_dataset) and len(started) == 1 and hasattr(type(made), "__iter__"):
         # The wrapper keeps its loader's iterator, and not the loader.
         inner = {"loader": started[0]}
-    if inner:
-        return Loader(made, _only_loader(made, inner, job))
-    if not is_dataset and foreign.is_iterable(made):
+    if len(inner) == 1:
+        return Loader(made, _only_loader(inner, job))
+    if inner or (not is_dataset and foreign.is_iterable(made)):
         return _foreign_loader(made, None, job)
     if not is_dataset:
         what = "the source returned" if sources.is_function(job.source) else "the source is"
@@ -103,12 +124,7 @@ def _one_loader(made: Any, job: Job, started: Sequence[Any]) -> Loader:
     return Loader(loader, loader)
 
 
-def _only_loader(made: Any, inner: dict[str, Any], job: Job) -> Any:
-    if len(inner) > 1:
-        raise UsageError(
-            f"{type_name(made)} holds {len(inner)} loaders ({', '.join(list(inner)[:4])}), which "
-            "cannot be varied as one: check each of them"
-        )
+def _only_loader(inner: dict[str, Any], job: Job) -> Any:
     if job.loader_args:
         raise UsageError(
             f"{', '.join(job.loader_args)} can go only with a dataset, and the source is a loader: "

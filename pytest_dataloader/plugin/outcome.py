@@ -34,6 +34,11 @@ def add_properties(item: pytest.Item, runs: list[Json]) -> None:
 
 def amend(report: pytest.TestReport, call: pytest.CallInfo[None], runs: list[Json]) -> None:
     put_runs_on(report, runs)
+    if report.when == "call" and report.passed and runs and all(run["skipped"] for run in runs):
+        # The test has run to its end, since a later call may have been of another loader.
+        file, line, _ = report.location
+        report.outcome = "skipped"
+        report.longrepr = file, (line or 0) + 1, f"Skipped: {runs[0]['skipped']}"
     caught = call.excinfo
     if report.failed and caught and isinstance(caught.value, LoaderFailure | UsageError):
         # The text says it all. A traceback would show only the test and the plugin.

@@ -8,6 +8,7 @@ crash, and never block a writer. Each trainer of a run has a channel of its own 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import pickle
@@ -75,10 +76,24 @@ class Slot(ctypes.Structure):
         ("provenance_bytes", ctypes.c_char * _PROVENANCE_BYTES),
     ]
 
+    ticks: int
+    warmed: int
+
     def enter(self, phase: Phase) -> None:
         self.began_at, self.created_earlier = file_time(), self.created
         self.phase = phase
         self.ticks += 1
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """For other work in the middle of a read, which then goes on."""
+        before = bytes(self)
+        try:
+            yield
+        finally:
+            ticks, warmed = self.ticks, self.warmed
+            ctypes.memmove(ctypes.addressof(self), before, len(before))
+            self.ticks, self.warmed = ticks + 1, warmed
 
     @property
     def place(self) -> Place:

@@ -61,6 +61,27 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Foreign:
+    """What an adapter tells of a loader that is not torch's. Of a black box it tells nothing."""
+
+    workers: int = 0
+    can_set_workers: bool = False
+
+
+#: A host has room for this many loaders, whose numbers come after those of the source's own.
+MOST_HELD = 1000
+
+
+def held_number(host: int, position: int) -> int:
+    return (host + 1) * MOST_HELD + position
+
+
+def host_of(number: int) -> int | None:
+    """The number of the loader that iterates this one, unless the training loop does."""
+    return number // MOST_HELD - 1 if number >= MOST_HELD else None
+
+
+@dataclass(frozen=True)
 class LoaderInfo:
     number: int = 0
     name: str = "DataLoader"
@@ -108,6 +129,17 @@ class LoaderInfo:
     sampling: Sampling = Sampling()
     #: In a script: the same for this loader in every rank and every run.
     key: str | None = None
+    #: If it is not torch's. Its batches are then read as a stream, and `workers` is 0.
+    foreign: Foreign | None = None
+    #: Its dataset reads from a loader of its own, so it gets no workers itself.
+    owns_workers: bool = False
+    #: Its host begins it again at other times than at the start of an epoch.
+    is_out_of_step: bool = False
+
+    @property
+    def any_workers(self) -> int:
+        """Its workers, be they torch's or of its own making."""
+        return self.foreign.workers if self.foreign else self.workers
 
     @property
     def prefetched(self) -> int:

@@ -36,6 +36,8 @@ class ProcessSetup:
     place: Place = field(default_factory=Place)
     #: How this worker was started.
     start: str | None = None
+    #: It is a process of a loader that is not torch's.
+    is_foreign: bool = False
     #: The trainer's `SampleHooks`, if the user gave `sample_id` or `each_sample`.
     hooks: Any = None
 

@@ -77,6 +77,7 @@ def run_of(result: Result, test: str, ranks: int = 1) -> Json:
         "caveats": result.caveats,
         "spawn": result.spawn,
         "why_cold": result.why_cold,
+        "skipped": result.skipped,
         "trainer": result.trainer,
         "referee": result.referee,
         "loaders": [asdict(loader) for loader in result.loaders],
@@ -114,7 +115,8 @@ def document(runs: list[Json], unfinished: Sequence[str] = ()) -> Json:
     return {
         "schema": SCHEMA,
         "environment": environment(),
-        "runs": runs,
+        "runs": [run for run in runs if not run.get("skipped")],
+        "skipped": {run["nodeid"]: run["skipped"] for run in runs if run.get("skipped")},
         "unfinished": list(unfinished),
     }
 

@@ -88,6 +88,8 @@ def size_per_rank(size: int, run: Json) -> str:
 
 
 def outcome(run: Json) -> str:
+    if run.get("skipped"):
+        return f"skipped: {run['skipped']}"
     if run["expected"]:
         return f"{verdict(run)} (expected)"
     return verdict(run)
@@ -106,7 +108,7 @@ def shm_use(run: Json) -> str:
 def own_start(run: Json) -> str:
     """Tells of a start method that the user's code chose in place of the cell's."""
     cell = run["cell"]
-    if cell["id"].partition("-")[0] == cell["start"]:
+    if cell["id"].partition("-")[0] == cell["start"] or run.get("skipped"):
         return ""
     return f"(ran {cell['start']})"
 

@@ -31,7 +31,8 @@ def table(runs: Sequence[Json], *, verbose: bool) -> Iterator[str]:
 
 
 def _needs_attention(group: Group) -> bool:
-    return group.failed or any(overview.notes(run) or overview.own_start(run) for run in group.runs)
+    notes = (overview.notes(run) or overview.own_start(run) for run in group.runs)
+    return group.failed or any(notes) or any(run.get("skipped") for run in group.runs)
 
 
 def _lines_of(group: Group, verbose: bool) -> Iterator[str]:

@@ -31,7 +31,7 @@ from pytest_dataloader.protocol.faults import Failure, Hidden
 from pytest_dataloader.protocol.job import Job, ScriptLimits
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Train
-from pytest_dataloader.protocol.progress import NotBegun, Phase
+from pytest_dataloader.protocol.progress import NotBegun, Phase, host_of
 from pytest_dataloader.protocol.scripts import LengthShortened
 from pytest_dataloader.runner import gpu
 from pytest_dataloader.runner.caller import Caller
@@ -56,6 +56,10 @@ def attempt(job: Job, plan: Plan, caller: Caller) -> Outcome:
     found = _diagnose(trace)
     if found and _needs_group(job, trace):
         plan = replace(plan, settings=replace(plan.settings, group_of_one=True))
+        trace = first_run(job, plan, caller)
+        found = _diagnose(trace)
+    if (owns := _dataset_owns_workers(job, trace, found)) is not None:
+        plan = replace(plan, settings=replace(plan.settings, datasets_own_workers=owns))
         trace = first_run(job, plan, caller)
         found = _diagnose(trace)
     caller = caller.quietly()
@@ -96,6 +100,24 @@ def _needs_group(job: Job, trace: Trace) -> bool:
     failures = [*trace.failures, *filter(None, [trace.surfaced])]
     lacks_one = any(text.says(each.error, _NO_GROUP) for each in failures)
     return lacks_one and "world_size" in plan.settings.unset
+
+
+def _dataset_owns_workers(job: Job, trace: Trace, found: Finding | None) -> bool | None:
+    """What the run has shown, where that is not what the dataset's attributes led us to think."""
+    if (
+        job.script
+        or trace.plan.cell == MAIN
+        or trace.plan.settings.datasets_own_workers is not None
+    ):
+        return None
+    if found:
+        error = found._error
+        is_nested = error and text.says(error, "daemonic processes are not allowed")
+        in_loader = error and any(frame.function == "_get_iterator" for frame in error.frames)
+        return True if is_nested and in_loader and not trace.loader.own_workers else None
+    owners = {number for number, info in trace.loaders.items() if info.owns_workers}
+    have_read = {host_of(number) for number in trace.batches_from}
+    return False if owners and owners.isdisjoint(have_read) else None
 
 
 def limited_as(job: Job, trace: Trace) -> Job:

@@ -65,9 +65,9 @@ _WRITTEN_WHOLE = text.fix(
 
 def explain(found: Finding, job: Job, real: Trace, caller: Caller, compare: Comparison) -> None:
     """Adds what was tried, the conclusion and its fixes to the finding."""
-    if not real.loaders:
+    if not real.loaders or real.is_host:
         return
-    if not real.loader.workers and _is_loud(found):
+    if real.way_of_loading == "main" and _is_loud(found):
         found.without_workers = True
     if not caller.explains:
         return
@@ -116,6 +116,9 @@ class _Search:
     def run(self) -> None:
         found = self._found
         is_open = found._needs_cause and found.code not in self._real.plan.settings.ignore
+        if self._info.foreign:
+            self._in_a_foreign_loader()
+            return
         if not self._info.workers:
             if is_open:
                 self._in_a_cell_with_no_workers()
@@ -135,6 +138,22 @@ class _Search:
             self._offer_if_it_passes(self._fewer_workers)
         else:
             self._in_workers_only()
+
+    def _in_a_foreign_loader(self) -> None:
+        """Its workers pass on only an error's text, so a run with none may tell of the file."""
+        found, foreign = self._found, self._info.foreign
+        if (
+            foreign
+            and foreign.can_set_workers
+            and foreign.workers
+            and registry.is_tried_alone(found)
+        ):
+            outcome = self._trials.alone("no workers")
+            found.without_workers = outcome.stayed
+            alone = registry.cause(outcome.trace) if outcome.stayed else None
+            if alone and alone.files and not found.files:
+                found.files = alone.files
+                found.evidence.append(f"With no workers it fails on {text.first_few(alone.files)}.")
 
     def _conclude(self, conclusion: str, *fixes: str, culprits: Sequence[str] = ()) -> None:
         self._found.cause, self._found.fixes = conclusion, list(fixes)

@@ -25,7 +25,7 @@ from pytest_dataloader.objects import sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Phase
-from pytest_dataloader.runner import callbacks, judging, looks, results, share
+from pytest_dataloader.runner import callbacks, judging, looks, results, share, skips
 from pytest_dataloader.runner.attempt import FRESH_START, attempt, short_stall
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.confirm import confirm
@@ -100,6 +100,10 @@ def _examine(job: Job, cell: Cell, settings: Settings, caller: Caller) -> Examin
     caveats = results.caveats_of(trace)
     # The referee goes before the extra runs, which may warm a cache.
     ruling = confirm(job, trace, found, caller) if settings.confirm else None
+    has_ended_well = trace.finished and not (found or (ruling and ruling.findings))
+    if has_ended_well and (why := skips.why_needless(trace)):
+        result = results.result_of(trace, [], [], time.monotonic() - began)
+        return Examined(job, trace, replace(result, skipped=why))
     if trace.has_twin:
         findings = [found] if found else []
         caveats.append("no samples were compared, since several processes build the same loader")

@@ -119,7 +119,7 @@ class ExtraRuns:
         plan = Plan(MAIN, settings, program=replay, threads=threads)
         if start != "main":
             info = self._real.loader
-            cell = Cell(start, start, workers or info.workers, info.prefetch, info.persistent)
+            cell = Cell(start, start, workers or info.any_workers, info.prefetch, info.persistent)
             # With the real run's backend, a small /dev/shm on the host stops neither run.
             plan = replace(plan, cell=cell, backend=self._real.plan.backend)
         return plan

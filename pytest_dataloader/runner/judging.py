@@ -10,7 +10,7 @@ from pytest_dataloader.checks.errors import hidden
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.cell import Cell
-from pytest_dataloader.model.codes import COMPARED
+from pytest_dataloader.model.codes import COMPARED, all_codes
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.job import Job
@@ -22,6 +22,7 @@ from pytest_dataloader.runner.extra_runs import ExtraRuns
 #: Samples that each worker fingerprints in an epoch. They bound the extra runs.
 _RECORD = Record(indexed=64, streamed=1024)
 COMPARED_LOADERS = 4
+_OF_A_HOST = ("resume-mismatch", "process-leak")
 
 
 def compares_nothing(settings: Settings) -> bool:
@@ -59,6 +60,15 @@ def _add_hidden_error(found: Finding, trace: Trace, extra_runs: ExtraRuns) -> No
         hidden.add_to(found, trace, extra_runs.hidden_errors(found))
 
 
+def _part_to_judge(trace: Trace, number: int, epochs: int) -> Trace:
+    part = trace.part_of(number, 1 if trace.loaders[number].is_out_of_step else epochs)
+    if not part.is_host:
+        return part
+    # Its samples are judged in the loaders that it holds.
+    unsought = {*all_codes()}.difference(_OF_A_HOST).union(trace.plan.unsought)
+    return replace(part, plan=replace(part.plan, unsought=tuple(unsought)))
+
+
 def silent_faults(
     job: Job,
     trace: Trace,
@@ -70,7 +80,7 @@ def silent_faults(
     in_script, settings = job.script is not None, trace.plan.settings
     # A script's short epochs repeat within `batches`, even if one epoch was asked for.
     epochs = 1 if in_script and settings.epochs == 1 and "epochs" not in settings.unset else 2
-    parts = [trace.part_of(number, epochs) for number in trace.loaders]
+    parts = [_part_to_judge(trace, number, epochs) for number in trace.loaders]
     parts = [part for part in parts if registry.silent_checks_for(part)]
     if len(parts) > COMPARED_LOADERS:
         caveats.append(f"only the first {COMPARED_LOADERS} loaders' samples were compared")
@@ -80,7 +90,7 @@ def silent_faults(
             # A later loader's data may depend on the training before it, which is not replayed.
             if in_script and part.current and found.code == "data-mismatch":
                 continue
-            if found.code in trace.plan.unsought or not is_fault(found):
+            if found.code in part.plan.unsought or not is_fault(found):
                 continue
             # What a script does between its epochs cannot be replayed, and may be meant.
             if in_script and found.code == "frozen-randomness" and found._may_be_meant:

@@ -115,7 +115,8 @@ class Looks:
         for number in list(cut)[: judging.COMPARED_LOADERS]:
             part = replace(self._trace, current=number)
             is_own_end = part.loader.feed is None or part.loader.feed.is_countable
-            if not part.loader.stream and is_own_end and self._may_begin("the last batch"):
+            is_indexed = not (part.loader.stream or part.is_host)
+            if is_indexed and is_own_end and self._may_begin("the last batch"):
                 yield from self._last_batch(part)
 
     def _last_batch(self, part: Trace) -> Iterator[Sighting]:

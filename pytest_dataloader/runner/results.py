@@ -21,7 +21,7 @@ from pytest_dataloader.model.result import (
 )
 from pytest_dataloader.model.units import count
 from pytest_dataloader.protocol.faults import CudaSimulated
-from pytest_dataloader.protocol.progress import KeptBatch, StepValue, StoppedPacing
+from pytest_dataloader.protocol.progress import KeptBatch, LoaderInfo, StepValue, StoppedPacing
 from pytest_dataloader.protocol.scripts import Dropped, Stop, Unreached, WriteDenied
 from pytest_dataloader.protocol.warm_requests import Spawned
 from pytest_dataloader.system import descriptors
@@ -77,8 +77,8 @@ def loader_runs(trace: Trace) -> list[LoaderRun]:
             name=info.label or info.name,
             built_at=text.built_at(trace, info),
             batches=trace.batches_from[number],
-            workers=info.workers,
-            start=(info.start or trace.plan.cell.start) if info.workers else "main",
+            workers=info.any_workers,
+            start=info.start or (trace.plan.cell.start if info.workers else "main"),
         )
         for number, info in sorted(trace.loaders.items())
     ]
@@ -140,6 +140,10 @@ def _idle_workers(trace: Trace) -> Iterator[str]:
             yield f"{idle} of the {info.workers} workers gave nothing, as with too few shards"
 
 
+def _may_have_workers(info: LoaderInfo) -> bool:
+    return bool(info.workers or info.foreign)
+
+
 def _weaknesses(trace: Trace) -> Iterator[str]:
     plan = trace.plan
     if any(each.cut_short for each in trace.passes) or (
@@ -160,5 +164,5 @@ def _weaknesses(trace: Trace) -> Iterator[str]:
     yield from _idle_workers(trace)
     if trace.finished and not trace.delivered:
         yield "the loader gave no batch"
-    elif plan.cell.start != "main" and not any(info.workers for info in trace.loaders.values()):
+    elif plan.cell.start != "main" and not any(map(_may_have_workers, trace.loaders.values())):
         yield "no loader of the script has workers; the `workers` setting gives them some"

@@ -8,6 +8,7 @@ from __future__ import annotations
 import shlex
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_dataloader.checks.trace import RECENT_BATCHES, Trace
 from pytest_dataloader.model.origins import from_here
@@ -30,8 +31,10 @@ def caveats_of(job: Job, trace: Trace, *, stopped: bool) -> Iterator[str]:
 
 def _share(trace: Trace, number: int) -> str | None:
     info = trace.loaders.get(number)
-    if info is None:
+    if info is None or replace(trace, current=number).is_host:
         return None
+    if info.foreign:
+        return f"{count(trace.batches_from[number], 'batch', 'batches')} of {info.name}"
     own = [batch for batch in trace.batches if batch.place.loader == number]
     read = len(
         {

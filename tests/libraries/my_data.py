@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 
 class Arrays(Dataset):
@@ -15,6 +15,16 @@ class Arrays(Dataset):
 
     def __getitem__(self, index):
         return np.load(self.paths[index])
+
+
+class Unsplit(IterableDataset):
+    """Nothing divides it between workers."""
+
+    def __init__(self, folder):
+        self.paths = sorted(Path(folder).rglob("*.npy"))
+
+    def __iter__(self):
+        return map(np.load, self.paths)
 
 
 class Texts(Dataset):

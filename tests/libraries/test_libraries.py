@@ -103,11 +103,11 @@ def test_a_graph_that_lacks_a_key(dl):
         dl.check(geometric.loader.DataLoader(graphs, batch_size=4))
 
 
-@pytest.mark.dataloader(start="main")
-def test_a_combined_loader_is_refused(dl):
+def test_a_combined_loader(dl):
     utilities = pytest.importorskip("lightning.pytorch.utilities")
-    with pytest.raises(UsageError, match="CombinedLoader holds 2 loaders"):
-        dl.check(utilities.CombinedLoader({"a": DataLoader(Crewed()), "b": DataLoader(Crewed())}))
+    both = utilities.CombinedLoader({"a": DataLoader(Crewed()), "b": DataLoader(Crewed())})
+    result = dl.check(both, step=lambda item: [int(batch) for batch in item[0].values()])
+    assert result.steps == [[dl.cell.workers] * 2] * 12
 
 
 STATEFUL = """

@@ -24,7 +24,7 @@ _LEAST_READ, _MOST_FINGERPRINTED = 256, 4096
 class StreamRuns:
     def __init__(self, real: Trace, extra_runs: evidence.ExtraRuns) -> None:
         self.real, self._extra_runs = real, extra_runs
-        self.workers = real.loader.workers
+        self.workers = real.loader.any_workers
         #: The first epoch with workers, and each worker's part of it.
         self.got = Ledger.of(real)
         self.shares = list(self.got.shares.values())

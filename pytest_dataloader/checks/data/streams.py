@@ -90,12 +90,19 @@ def _rows(run: Trace) -> Sequence[Fingerprints]:
     return ledger.unbatched(run).rows
 
 
+def are_alike(runs: StreamRuns) -> bool:
+    """Whether a whole epoch has the same samples with workers and without, in any order."""
+    got, first = runs.got, runs.first
+    if not (got.whole and first.whole):
+        return False
+    plainly = compare(got.rows, first.rows, BY_ID if got.has_ids else ledger.BY_EVERY_FIELD)
+    return plainly.have == plainly.want
+
+
 def repeats_and_gaps(runs: StreamRuns) -> Finding | None:
     got, first = runs.got, runs.first
-    if got.whole and first.whole:
-        plainly = compare(got.rows, first.rows, BY_ID if got.has_ids else ledger.BY_EVERY_FIELD)
-        if plainly.have == plainly.want:
-            return None
+    if are_alike(runs):
+        return None
     if not got.whole:
         runs.caveats.append("the stream was not compared to its end, so gaps would be missed")
     second = Ledger.of(runs.second)

@@ -178,7 +178,9 @@ def _as_raised(trace: Trace, failure: Failure) -> Finding:
 def _why_unseen(trace: Trace, error: ErrorInfo) -> str | None:
     if _reached_loop(error, trace):
         return None
-    if _torch_garbled_it(trace):
+    if trace.loader.foreign:
+        why = f"{trace.loader.name} does not pass it on"
+    elif _torch_garbled_it(trace):
         why = "torch builds its class again from one string, and this class loses that"
     elif any(each.phase in (Phase.SEND, Phase.RECEIVE) for each in trace.failures):
         why = "its class cannot be pickled; define that at module level"

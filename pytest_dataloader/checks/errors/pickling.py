@@ -53,6 +53,9 @@ def not_sent_to_worker(trace: Trace) -> Finding | None:
     if "builtins.OSError" in failure.error.bases and not culprits:
         # The system refused to start the process, and pickling had no part in that.
         return None
+    sent = "the dataset, collate_fn and worker_init_fn"
+    if trace.loader.foreign or not trace.loaders:
+        sent = "their function and its arguments"
     code = "unpicklable-state"
     if culprits and all(each.is_function for each in culprits):
         code = "unpicklable-callable"
@@ -61,8 +64,7 @@ def not_sent_to_worker(trace: Trace) -> Finding | None:
         trace,
         f"{_named(culprits)} cannot be pickled for a worker",
         text.unpicklable(culprits) or text.traceback(failure.error),
-        "Workers get the dataset, collate_fn and worker_init_fn by pickle on macOS and Windows, "
-        "and on Linux from Python 3.14.",
+        f"Workers get {sent} by pickle on macOS and Windows, and on Linux from Python 3.14.",
         fixes=_fix_for_culprits(culprits),
         culprits=[each.path for each in culprits],
         without_workers=False,

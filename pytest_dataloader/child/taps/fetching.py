@@ -202,11 +202,13 @@ class _FetchTap:
         # `contextmanager` would assign to the error, which a frozen dataclass refuses.
         after = Phase.IDLE if self._reporter.in_worker else Phase(self._slot.phase)
         self._slot.enter(Phase.FETCH)
+        self._reporter.is_passing_error_on = False
         try:
             return work()
         except BaseException as error:
             reads_stream = self._stream is not None and self._slot.phase == Phase.FETCH
-            if not (reads_stream and isinstance(error, StopIteration)):
+            is_its_end = reads_stream and isinstance(error, StopIteration)
+            if not (is_its_end or self._reporter.is_passing_error_on):
                 self._report(error)
             raise
         finally:

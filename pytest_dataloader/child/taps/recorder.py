@@ -20,6 +20,7 @@ from pytest_dataloader.model.places import Place
 from pytest_dataloader.objects import fingerprints, generators, records, snapshot
 from pytest_dataloader.protocol.ledger import MOST_ROWS, Rows
 from pytest_dataloader.protocol.programs import Record, Train
+from pytest_dataloader.protocol.progress import host_of
 from pytest_dataloader.protocol.samples import (
     Attributes,
     Fingerprints,
@@ -46,6 +47,8 @@ class Recorder:
         plan = reporter.plan
         # Two epochs show what differs between epochs. A reference run asks for each of its own.
         wanted = bool(plan.replay.passes) or reporter.slot.epoch < 2
+        # An extra run is about one loader, and not about those that this one holds.
+        wanted &= isinstance(plan.program, Train) or host_of(reporter.slot.loader) is None
         self._record = plan.record if wanted and plan.record else Record(0, 0)
         self._on = wanted and plan.record is not None
         #: The samples that were fingerprinted in full, the rows of those, and the ledger's rows.

@@ -66,6 +66,8 @@ class Reporter:
         self.fetcher: Any = None
         #: The record of the batch that was made last and is not yet queued.
         self.made: Batch | None = None
+        #: The error in flight is a held loader's, and its host only passes it on.
+        self.is_passing_error_on = False
         self._stack = os.open(channel.own_path(f"stack-{setup.slot}"), os.O_CREAT | os.O_WRONLY)
         os.ftruncate(self._stack, 0)
         self._baseline: int | None = None

@@ -6,22 +6,31 @@ A loader's number must be the same in every run of a job, since an extra run ask
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
+from pytest_dataloader.child.trainer import cell_loader as kept_iterators
 from pytest_dataloader.child.trainer import experiments
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
+from pytest_dataloader.child.trainer.following import Follower, HeldLoaders
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.compat import loader_hooks
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import builders, samplers, sources, unpacking
+from pytest_dataloader.objects import builders, held, samplers, sources, unpacking
 from pytest_dataloader.objects.holdings import holdings
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.programs import Train
-from pytest_dataloader.protocol.progress import DatasetLength, NotOfTheSource, Phase
+from pytest_dataloader.protocol.progress import (
+    MOST_HELD,
+    DatasetLength,
+    NotOfTheSource,
+    Phase,
+    host_of,
+)
 
 
 @changes.condition(
@@ -38,23 +47,38 @@ class Builder:
         #: The loaders that the source has iterated while the present stage was built.
         self._started_by_source: list[Any] = []
         self._started_early: dict[int, CellLoader] = {}
+        #: The iterators that a dataset has made while it was built.
+        self._late: weakref.WeakSet[held.LateIterator] = weakref.WeakSet()
+        #: Keeps the hooks of the hosts' followers, for as long as the trainer lives.
+        self._following = contextlib.ExitStack()
 
     def stages(self) -> Iterator[list[Loader]]:
         """Builds each stage when it is asked for. With `only_loader`, gives just that one."""
-        stages = unpacking.stages(self._job, self._started_by_source)
+        stages = unpacking.stages(self._job, self._plan.settings, self._started_by_source)
+        wanted = self._job.only_loader
         while stage := self._next_stage(stages):
             numbers = [self._number_of(each.inner) for each in stage]
             self._let_go_of_others(numbers)
-            if self._job.only_loader is None:
+            if wanted is None:
                 yield stage
-            elif self._job.only_loader in numbers:
-                yield [stage[numbers.index(self._job.only_loader)]]
+            elif wanted in numbers:
+                yield [stage[numbers.index(wanted)]]
+                return
+            elif (host := host_of(wanted)) in numbers:
+                loader = HeldLoaders(stage[numbers.index(host)]).take_out(wanted % MOST_HELD)
+                yield from [[loader]] if loader else []
                 return
 
     def _next_stage(self, stages: Iterator[list[Loader]]) -> list[Loader] | None:
         self._reporter.slot.enter(Phase.SOURCE)
         with loader_hooks.hooked("__iter__", self._start_early):
-            return next(stages, None)
+            stage = next(stages, None)
+            if not any(each.holder for each in stage or ()):
+                # No follower will start these, so they are left as the source has made them.
+                for late in list(self._late):
+                    late.started()
+            self._late.clear()
+            return stage
 
     def _let_go_of_others(self, numbers: list[int]) -> None:
         """A loader that the source used and did not keep must end, with its workers."""
@@ -76,7 +100,14 @@ class Builder:
         """Some loaders start their workers once, before the loop. Those must be the cell's."""
         in_trainer = self._reporter is current_reporter()
         in_source = in_trainer and self._reporter.slot.phase == Phase.SOURCE
-        if not (in_source and sources.is_loader(loader) and builders.starts_early(loader)):
+        if not (in_source and sources.is_loader(loader)):
+            return iterate()
+        if loader.num_workers and builders.is_building_dataset():
+            # If the dataset keeps this for the training loop, its workers must be the cell's.
+            late = held.LateIterator(loader, iterate)
+            self._late.add(late)
+            return late
+        if not builders.starts_early(loader):
             return iterate()
         number = self._number_of(loader)
         if not any(loader is each for each in self._started_by_source):
@@ -102,22 +133,32 @@ class Builder:
 
     def report_length(self, loader: Loader) -> None:
         """`__len__` may open a file, so it waits for the loop's end unless torch calls it too."""
-        dataset = loader.inner.dataset
+        self._report_length(loader.inner.dataset, self._number_of(loader.inner))
+
+    def _report_length(self, dataset: Any, number: int) -> None:
         if isinstance(self._plan.program, Train) and sources.is_indexed(dataset):
             with contextlib.suppress(Exception):
-                length = len(dataset)
-                self._reporter.emit(DatasetLength(self._number_of(loader.inner), length))
+                self._reporter.emit(DatasetLength(number, len(dataset)))
 
     def set_up(self, loader: Loader) -> CellLoader:
         number = self._number_of(loader.inner)
         experiments.alter(loader.inner)
-        cell_loader = self._started_early.get(number) or CellLoader(loader.inner, number)
+        if loader.holder:
+            follower = Follower(loader, number, self._pacer, self._set_up)
+            self._following.enter_context(follower.following())
+        return self._set_up(loader, number)
+
+    def _set_up(self, loader: Loader, number: int) -> CellLoader:
+        cell_loader = self._started_early.get(number) or CellLoader(
+            loader.inner, number, owns_workers="dataset" in loader.holder
+        )
         feed = samplers.feed_of(loader.outer, loader.inner)
         info = replace(cell_loader.info, label=loader.label, stage=loader.stage, feed=feed)
         info = replace(info, has_state=sources.has_state(loader.outer))
         if self._plan.settings.resume:
             info = replace(info, stateless=sources.stateless_class(loader.outer))
-        if self._plan.settings.world_size > 1 or self._plan.settings.resume:
+        info = replace(info, is_endless=kept_iterators.is_endless(loader.outer, loader.inner))
+        if self._plan.settings.world_size > 1 or self._plan.settings.resume or info.is_endless:
             info = replace(info, sampling=samplers.sampling_of(loader))
         if self._plan.memory_limit and self._built_in_test:
             inherited = sum(each.bytes for each in holdings(cell_loader.roots))
@@ -125,7 +166,7 @@ class Builder:
         cell_loader.info = info
         self._reporter.emit(info)
         if sources.asks_for_length(loader.inner):
-            self.report_length(loader)
+            self._report_length(loader.inner.dataset, number)
         if workers := self._plan.experiment.pretend_workers:
             cell_loader.pretend_to_be_worker(workers)
         return cell_loader

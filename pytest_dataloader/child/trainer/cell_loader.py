@@ -23,6 +23,7 @@ from torch.utils.data import (
 from pytest_dataloader.child.taps import cuda
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer import conditions
+from pytest_dataloader.child.trainer.foreign_processes import ForeignGroup
 from pytest_dataloader.child.trainer.worker_processes import WorkerGroup
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model import changes
@@ -33,7 +34,7 @@ from pytest_dataloader.objects.builders import building_stack, built_at
 from pytest_dataloader.objects.foreign import Proxy
 from pytest_dataloader.objects.graph import attributes, is_a, qualified, type_name, walk
 from pytest_dataloader.protocol.programs import Replay, Train
-from pytest_dataloader.protocol.progress import LoaderInfo
+from pytest_dataloader.protocol.progress import Foreign, LoaderInfo
 
 #: Each generator's state is sent to the controller, and a dataset may hold one for each sample.
 _MOST_GENERATORS = 100
@@ -68,7 +69,9 @@ class _GivenOrder:
 class CellLoader:
     """A `DataLoader` with the options that the cell asks for. Nothing else of it is changed."""
 
-    def __init__(self, loader: Any, number: int, default_workers: int = 2) -> None:
+    def __init__(
+        self, loader: Any, number: int, default_workers: int = 2, owns_workers: bool = False
+    ) -> None:
         """`default_workers` is for a loader that has none of its own."""
         # Weak, since a script's loader may end its persistent workers by going out of scope.
         self._loader = weakref.ref(loader)
@@ -80,13 +83,13 @@ class CellLoader:
         has_processes = not sources.uses_threads(loader)
         if not self._plan.only_watches:
             retire_persistent_workers(loader)
-            if has_processes:
+            if has_processes and not owns_workers:
                 conditions.vary(loader, self._plan, default_workers)
         workers = loader.num_workers if has_processes else 0
         if workers > own_workers:
             # torch's advice would be about a number that the user did not choose.
             warnings.filterwarnings("ignore", "This DataLoader will create")
-        self.info = self._describe(number, workers, own_workers)
+        self.info = replace(self._describe(number, workers, own_workers), owns_workers=owns_workers)
         self._add_taps()
         if self._plan.record:
             self._note_generators()
@@ -132,8 +135,17 @@ class CellLoader:
 
     def _add_taps(self) -> None:
         loader, info = self.loader, self.info
-        if info.workers and not isinstance(loader, Proxy):
+        if isinstance(loader, Proxy):
+            known = Foreign(loader.workers, can_set_workers=loader.adapter.set_workers is not None)
+            self.info = replace(info, name=type(loader.source).__name__, foreign=known)
+            self.group = ForeignGroup(loader, info.number, self._note_start)
+        elif info.workers:
             self.group = WorkerGroup(loader, info.number)
+
+    def _note_start(self, method: str) -> None:
+        if method != self.info.start:
+            self.info = replace(self.info, start=method)
+            current_reporter().emit(self.info)
 
     def _note_generators(self) -> None:
         """An extra run first puts them in the state that they had in the cell's own run."""
@@ -147,7 +159,8 @@ class CellLoader:
 
     def begin_epoch(self, epoch: int) -> None:
         if self.group:
-            self.info = replace(self.info, start=self.group.begin_epoch(self.loader, epoch))
+            start = self.group.begin_epoch(self.loader, epoch)
+            self.info = replace(self.info, start=start or self.info.start)
 
     def note_first_batch(self, epoch: int) -> None:
         """Tells what the sampler, or a script's loop, has changed from one epoch to the next."""
@@ -183,6 +196,10 @@ class CellLoader:
             self._given_order = _GivenOrder(getattr(self.loader, self._sampler_name))
         self._given_order.order = order
         torch_internals.set_options(self.loader, **{self._sampler_name: self._given_order})
+
+    @property
+    def is_replaying(self) -> bool:
+        return getattr(self.loader, self._sampler_name) is self._given_order
 
     def restore_sampler(self) -> None:
         """Undoes `replay`, so that the user's callback finds its own sampler."""
@@ -229,7 +246,7 @@ def _classes_in(loader: Any) -> dict[str, str]:
 # workers are the test process's own, and must be neither read from nor shut down.
 
 
-def _retire(iterator: Any) -> None:
+def retire(iterator: Any) -> None:
     if not torch_internals.shut_down_own_workers(iterator):
         _inherited.append(iterator)
 
@@ -242,7 +259,20 @@ def retire_persistent_workers(loader: Any) -> None:
             "the loader's persistent workers were already running and were started again, so they "
             "saw later changes to the dataset; pass a function that builds the loader"
         )
-    _retire(iterator)
+    retire(iterator)
+
+
+def _kept_iterators(holder: Any) -> dict[str, Any]:
+    """torch keeps `_iterator` itself, and begins it anew for each epoch."""
+    own = attributes(holder).items()
+    return {n: value for n, value in own if torch_internals.is_iterator(value) and n != "_iterator"}
+
+
+def is_endless(outer: Any, loader: Any) -> bool:
+    """Whether it keeps one iterator for all its epochs, behind a sampler that repeats."""
+    is_torchs = type(loader.batch_sampler) in (BatchSampler, type(None))
+    repeats = not is_torchs or not type(loader.sampler).__module__.startswith("torch.")
+    return repeats and bool(_kept_iterators(loader) or _kept_iterators(outer))
 
 
 @changes.repair(
@@ -254,8 +284,8 @@ def restart_kept_iterators(outer: Any, loader: Any) -> None:
     """Replaces each iterator that the loader or its wrapper holds as an attribute."""
     for holder in (loader,) if outer is loader else (loader, outer):
         for name, value in attributes(holder).items():
-            if torch_internals.is_iterator(value) and name != "_iterator":
-                _retire(value)
+            if name in _kept_iterators(holder):
+                retire(value)
                 again = DataLoader.__iter__(loader) if holder is loader else iter(loader)
                 object.__setattr__(holder, name, again)
             elif is_a(value, types.GeneratorType) and _reads_tests_workers(value):

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer import cell_loader as kept_iterators
 from pytest_dataloader.child.trainer import experiments, workers
@@ -23,7 +25,7 @@ from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.experiments import Rereading
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.compat import torch_internals
-from pytest_dataloader.objects import generators, snapshot, sources
+from pytest_dataloader.objects import foreign, generators, snapshot, sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.programs import Pass, Train
 from pytest_dataloader.protocol.progress import Phase
@@ -38,9 +40,13 @@ Stages = Iterator[list[sources.Loader]]
 class _Running:
     """A loader, and the batches of it that the loop still holds."""
 
-    outer: Any
+    loader: sources.Loader
     cell_loader: CellLoader
     held: collections.deque[Any] = field(default_factory=collections.deque)
+
+    @property
+    def outer(self) -> Any:
+        return self.loader.outer
 
 
 class ProgramRunner:
@@ -84,7 +90,7 @@ class Loop(ProgramRunner):
         loaders = []
         for stage in stages:
             loaders += stage
-            self._run_stage([_Running(each.outer, self._builder.set_up(each)) for each in stage])
+            self._run_stage([_Running(each, self._builder.set_up(each)) for each in stage])
         if isinstance(self._reporter.plan.program, Train):
             self._reporter.report_memory()
         self._reporter.slot.enter(Phase.LOOP)
@@ -106,7 +112,8 @@ class Loop(ProgramRunner):
                 if planned.order is not None:
                     running.cell_loader.restore_sampler()
                 if planned.epoch != last_epoch:
-                    self._callbacks.before_epoch(running.outer, running.cell_loader, planned.epoch)
+                    given = running.loader.in_loop
+                    self._callbacks.before_epoch(given, running.cell_loader, planned.epoch)
                 if self._reporter.plan.experiment.sets_epoch:
                     running.cell_loader.loader.dataset.set_epoch(planned.epoch)
                 if planned.epoch == 1 and self._experiment.assign:
@@ -174,6 +181,7 @@ class Loop(ProgramRunner):
         if cut_short:
             # A crash in a batch that was only prefetched is then seen always, not by chance.
             self._pacer.wait_for_prefetch()
+        paced.leave(cut_short)
         del iterator
         paced.end(cut_short)
 
@@ -186,7 +194,11 @@ class Loop(ProgramRunner):
         return limit
 
     def _start(self, running: _Running, epoch: int) -> Any:
-        predates_the_cell = epoch == 0 and not self._builder.has_started(running.cell_loader)
-        if predates_the_cell or self._replayed:
-            kept_iterators.restart_kept_iterators(running.outer, running.cell_loader.loader)
-        return iter(running.outer)
+        cell_loader, inner = running.cell_loader, running.loader.inner
+        if cell_loader.info.is_endless and cell_loader.is_replaying:
+            # Its own `__iter__` would ask for a whole epoch, and the given order has an end.
+            return DataLoader.__iter__(inner)
+        predates_the_cell = epoch == 0 and not self._builder.has_started(cell_loader)
+        if predates_the_cell or (self._replayed and not cell_loader.info.is_endless):
+            kept_iterators.restart_kept_iterators(running.outer, inner)
+        return iter(foreign.iterable_of(running.outer, inner))

@@ -16,13 +16,21 @@ from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer import group, leftovers, meters, workers
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.meters import MemoryMeter, ShmMeter
+from pytest_dataloader.child.trainer.quiet import QuietStep
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import open_files
 from pytest_dataloader.protocol.container import Container
 from pytest_dataloader.protocol.faults import Reraised
-from pytest_dataloader.protocol.progress import PassDone, Phase, Received, StoppedPacing, Turned
+from pytest_dataloader.protocol.progress import (
+    PassDone,
+    Phase,
+    Received,
+    StoppedPacing,
+    Turned,
+    host_of,
+)
 from pytest_dataloader.protocol.samples import SharedOffsets
 
 #: With no limit to check, a worker that makes no progress is waited for no longer than this.
@@ -109,6 +117,9 @@ class PacedPass:
         self._first_at = self._last_at = 0.0
         #: The position of each open file, before the workers were forked.
         self._offsets: dict[str, int] = {}
+        self._quiet_step = QuietStep(self._reporter.slot, self._reporter.plan.shm_limit or 0)
+        #: It has neither ended nor been dropped.
+        self.is_open = True
 
     @property
     def epoch(self) -> int:
@@ -195,11 +206,23 @@ class PacedPass:
         waits = self._should_wait()
         if waits:
             self._pacer.wait_for_prefetch()
+            if self.cell_loader.info.foreign and self.cell_loader.info.start:
+                self._quiet_step.hold(self.batches)
             self._wait_for_ranks()
         if self.batches == 1:
             self._pacer.shm.report_base(self.cell_loader)
         shared = self._pacer.shm.report_use(prefetch_is_full=waits)
         self._pacer.memory.report_total(self.cell_loader.info, self.batches, shared)
+
+    def leave(self, cut_short: bool) -> None:
+        """Is called just before the loop lets go of its iterator."""
+        if self.cell_loader.group:
+            self.cell_loader.group.end_epoch()
+        number = self.cell_loader.info.number
+        for other in list(self._pacer.open_passes) if cut_short else ():
+            if host_of(other.cell_loader.info.number) == number:
+                other.end(cut_short=True)
+                self._reporter.emit(Turned(number))
 
     def end(self, cut_short: bool) -> None:
         self._become_current()
@@ -231,6 +254,7 @@ class PacedPass:
 
     def _let_go(self) -> None:
         """The loader must live no longer than in training."""
+        self.is_open = False
         if self in self._pacer.open_passes:
             self._pacer.open_passes.remove(self)
         if self._pacer.current is self:

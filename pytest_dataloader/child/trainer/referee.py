@@ -8,7 +8,6 @@ Its workers are torch's, with nothing of ours in them.
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import itertools
 import os
@@ -16,12 +15,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import psutil
-
 from pytest_dataloader.child.follow import iterations
 from pytest_dataloader.child.follow.hooks import ScriptHooks
 from pytest_dataloader.child.taps.unfinished import Killer
 from pytest_dataloader.child.trainer import conditions, group, targets
+from pytest_dataloader.child.trainer.quiet import QuietStep
 from pytest_dataloader.compat import loader_hooks, process_state, resource_tracker
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
@@ -34,21 +32,8 @@ from pytest_dataloader.protocol.job import Job, Script
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Finished, PassDone, Phase, Received, Refused
 from pytest_dataloader.protocol.setup import TrainerSetup
-from pytest_dataloader.system import descriptors, processes
-from pytest_dataloader.system.shm import tmpfs
+from pytest_dataloader.system import descriptors
 from pytest_dataloader.system.streams import flush_streams
-
-#: The slow step lasts until nothing has happened for this long, and never longer than that.
-_QUIET_SECONDS, _LONGEST_STEP = 0.03, 2.0
-#: Every step up to this one is slow. Later ones are slow only while the limit is within reach.
-_SLOW_STEPS = 16
-
-
-def _is_working(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        threads = (psutil.Process(thread.id) for thread in process.threads())
-        return any(thread.status() == psutil.STATUS_RUNNING for thread in threads)
-    return False
 
 
 class PlainPass:
@@ -56,8 +41,7 @@ class PlainPass:
         self._limit, self._channel, self._slot = plan.shm_limit, channel, channel.slot(TRAINER)
         self._number, self._epoch = number, epoch
         self.batches = 0
-        self._quiet = _QUIET_SECONDS
-        self._highest = 0
+        self._step = QuietStep(self._slot, self._limit or 0)
         # A script's ranks are kept in step by its own collectives.
         self._keeps_step = not isinstance(channel, ScriptChannel)
         self._patience = plan.settings.stall / 2
@@ -74,8 +58,7 @@ class PlainPass:
         asked_at = time.monotonic()
         batch = next(iterator)
         if self.batches:
-            # The workers were not done after all, so they pause for longer than was thought.
-            self._quiet = max(self._quiet, min(2 * (time.monotonic() - asked_at), _LONGEST_STEP))
+            self._step.note_wait(time.monotonic() - asked_at)
         self.batches += 1
         self._channel.emit(Received(self._number))
         self._slot.warmed = True
@@ -86,21 +69,8 @@ class PlainPass:
         """The slow step. With no taps, the prefetch counts as full when the workers fall quiet."""
         if not self._limit:
             return
-        if self.batches <= _SLOW_STEPS or 2 * self._highest >= self._limit:
-            self._wait_for_quiet()
+        self._step.hold(self.batches)
         self._keeps_step = self._keeps_step and group.keep_step(self._channel, self._patience)
-
-    def _wait_for_quiet(self) -> None:
-        workers = processes.descendants()
-        began = active_at = time.monotonic()
-        used = None
-        while workers and time.monotonic() < min(active_at + self._quiet, began + _LONGEST_STEP):
-            before, used = used, tmpfs.Meter().used()
-            self._highest = max(self._highest, used)
-            if used != before or any(map(_is_working, workers)):
-                active_at = time.monotonic()
-            self._slot.ticks += 1
-            time.sleep(0.003)
 
     def end(self, cut_short: bool) -> None:
         self._channel.emit(PassDone(self._number, self._epoch, self.batches, cut_short))
@@ -207,7 +177,7 @@ class PlainTrainer:
                 started[:] = [loader]
             return iterate()
 
-        stages = unpacking.stages(job, started)
+        stages = unpacking.stages(job, plan.settings, started)
         while True:
             self._channel.slot(TRAINER).enter(Phase.SOURCE)
             with loader_hooks.hooked("__iter__", vary_early):
@@ -219,7 +189,9 @@ class PlainTrainer:
 
     def _run_stage(self, stage: list[sources.Loader]) -> None:
         for loader in stage:
-            conditions.vary(loader.inner, self._plan, default_workers=2)
+            own = () if "dataset" in loader.holder else (loader.inner,)
+            for each in (*own, *loader.held.values()):
+                conditions.vary(each, self._plan, default_workers=2)
         held: list[collections.deque[Any]] = [collections.deque() for _ in stage]
         for epoch in range(self._plan.settings.epochs):
             turns = [

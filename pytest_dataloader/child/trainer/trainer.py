@@ -26,6 +26,7 @@ from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.taps.sample_hooks import SampleHooks
 from pytest_dataloader.child.taps.unfinished import Killer
 from pytest_dataloader.child.trainer import (
+    foreign_processes,
     group,
     repairs,
     targets,
@@ -170,6 +171,8 @@ class Trainer:
         workers.report_bad_exits()
         if self._pacer.current:
             self._pacer.current.report_moved_files()
+        if self._reporter.slot.phase == Phase.SOURCE and not self._job.script:
+            foreign_processes.explain_failed_source(error)
         failure = self._reporter.failure(self._pacer.phase_of(error), error)
         self._reporter.emit(Surfaced(failure))
 

@@ -12,6 +12,7 @@ import multiprocessing.connection
 import multiprocessing.spawn
 import pickle
 import sys
+import threading
 import time
 import traceback
 import weakref
@@ -69,6 +70,8 @@ except Exception as error:
 """
 
 _groups: SideTable[WorkerGroup] = SideTable()
+#: The group of each foreign loader that is in an epoch, and the loader, by its number.
+reading: dict[int, tuple[WorkerGroup, Any]] = {}
 
 
 class _Boot:
@@ -103,15 +106,33 @@ class WorkerGroup:
         self._number, self._epoch = number, 0
         self.started = 0
 
-    def begin_epoch(self, loader: Any, epoch: int) -> str:
+    def begin_epoch(self, loader: Any, epoch: int) -> str | None:
         """Settles the start method at the moment when torch would, and returns it."""
         workers.report_bad_exits()
         self._epoch = epoch
         return _start_method(loader)
 
+    def end_epoch(self) -> None:
+        """torch ends its own workers, and tells of each."""
+
     def start(self, real: Callable[[Any], None], process: Any, loader: Any, init: Any) -> None:
-        reporter, method = self.reporter, _start_method(loader)
-        setup = self._claim_slot(method, self.started % loader.num_workers)
+        setup = self._claim_slot(_start_method(loader), self.started % loader.num_workers)
+        slot = self.reporter.slot
+        outer = Phase(slot.phase)
+        slot.enter(Phase.START)
+        try:
+            self._start_as(setup, real, process, loader, init)
+        except Exception as error:
+            # Pickling again runs the user's code, and a watched job may catch the error and go on.
+            self._report_failure(loader, error, may_pickle=not self.reporter.plan.only_watches)
+            raise
+        finally:
+            slot.enter(outer)
+
+    def _start_as(
+        self, setup: ProcessSetup, real: Callable[[Any], None], process: Any, loader: Any, init: Any
+    ) -> None:
+        reporter, method = self.reporter, setup.start
         self._add_worker(process, setup.slot)
         boot = _Boot(setup, sys.path) if method not in worker.PREPARED else None
         added: dict[str, Any] = {worker.ASSIGNMENT: worker.assignment(process, setup, init, boot)}
@@ -126,21 +147,16 @@ class WorkerGroup:
                 data["dataloader"] = _Boot(setup, data["sys_path"])
             return data
 
-        outer = Phase(reporter.slot.phase)
-        reporter.slot.enter(Phase.START)
         vars(process).update(added)
         try:
             with patches.wrap(multiprocessing.spawn, "get_preparation_data", with_boot):
                 real(process)
-        except Exception as error:
+        except Exception:
             workers.known.pop()
-            # Pickling again runs the user's code, and a watched job may catch the error and go on.
-            self._report_failure(loader, error, may_pickle=not reporter.plan.only_watches)
             raise
         finally:
             for name in added:
                 vars(process).pop(name, None)
-            reporter.slot.enter(outer)
         reporter.channel.slot(setup.slot).pid = process.pid
 
     def _claim_slot(self, method: str, worker_id: int) -> ProcessSetup:
@@ -199,13 +215,21 @@ def _start_method(loader: Any) -> str:
 @functools.cache
 def _install() -> None:
     worker.install()
-    for name, around in (("start", _start), ("join", _join), ("terminate", _terminate)):
+    hooks = {"start": _start, "join": _join, "terminate": _terminate, "kill": _terminate}
+    for name, around in hooks.items():
         patches.wrap(child_processes.PROCESS, name, around)
 
 
 def _start(real: Callable[..., Any], /, self: Any) -> Any:
     loader, init = torch_internals.starter_of(child_processes.arguments_of(self))
     group = _groups.get(loader)
+    if not group and reading:
+        slot = current_reporter().slot
+        is_step = (
+            threading.current_thread() is threading.main_thread() and slot.phase != Phase.FETCH
+        )
+        if not is_step and current_reporter().is_of_this_process:
+            group, loader = reading.get(slot.loader, (None, None))
     # A fork has its parent's groups, and no part in them.
     if group is None or group.reporter is not current_reporter():
         return real(self)

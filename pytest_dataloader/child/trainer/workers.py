@@ -28,6 +28,8 @@ class Worker:
     queues: list[weakref.ref[Any]]
     #: The number of its loader.
     loader: int
+    #: Its loader is not torch's, so nothing tells whether it is at work.
+    is_foreign: bool = False
 
     @property
     def slot(self) -> Slot:
@@ -43,6 +45,8 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
+        if self.is_foreign:
+            return True
         slot = self.slot
         alive = list(filter(None, (queue() for queue in self.queues)))
         asked = max(map(queues.puts_into, alive), default=0)

@@ -40,6 +40,11 @@ class Profiler(PlainTrainer):
         loader = next(self._stages())[0]
         if sources.uses_threads(loader.inner):
             raise UsageError("this loader's workers are threads, which `profile` cannot vary")
+        if loader.holder:
+            raise UsageError(
+                f"`profile` tunes one DataLoader, and {type(loader.outer).__name__} has other "
+                "workers: name the DataLoader that has them, or its dataset"
+            )
         program = self._plan.program
         assert isinstance(program, Tune)
         own = loader.inner.num_workers, loader.inner.prefetch_factor

@@ -25,8 +25,9 @@ from pytest_dataloader.features.resume.messages import (
     SaveStates,
 )
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import fingerprints, generators, pickles
+from pytest_dataloader.objects import fingerprints, foreign, generators, pickles
 from pytest_dataloader.objects.exceptions import describe
+from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.job import Job
 
 
@@ -37,8 +38,9 @@ from pytest_dataloader.protocol.job import Job
     blind_spot="A loader that needs the first seed only while it is built gets a caveat.",
 )
 class ResumingLoop:
-    def __init__(self, job: Job, pacer: Pacer, outer: Any, cell_loader: CellLoader) -> None:
-        self._pacer, self._outer, self._cell_loader = pacer, outer, cell_loader
+    def __init__(self, job: Job, pacer: Pacer, loader: Loader, cell_loader: CellLoader) -> None:
+        self._pacer, self._loader, self._cell_loader = pacer, loader, cell_loader
+        self._outer = loader.outer
         self._callbacks = Callbacks(job)
         self._reporter = current_reporter()
         self._program = self._reporter.plan.replay
@@ -51,7 +53,7 @@ class ResumingLoop:
         opening.drop()
         done = self._program.done if isinstance(self._program, Resume) else 0
         for planned in self._program.passes:
-            self._callbacks.before_epoch(self._outer, self._cell_loader, planned.epoch)
+            self._callbacks.before_epoch(self._loader.in_loop, self._cell_loader, planned.epoch)
             self._iterate(planned.epoch, done)
             done = 0
 
@@ -66,7 +68,8 @@ class ResumingLoop:
     def _iterate(self, epoch: int, done: int) -> None:
         paced = PacedPass(self._pacer, self._cell_loader, epoch)
         limit = self._reporter.plan.settings.batches
-        iterator = paced.start(lambda: iter(self._outer))
+        iterable = foreign.iterable_of(self._outer, self._loader.inner)
+        iterator = paced.start(lambda: iter(iterable))
         while done + paced.batches != limit:
             try:
                 batch = paced.next(iterator)
@@ -77,8 +80,10 @@ class ResumingLoop:
                 # A step is slow, so a state that counts what was prefetched has counted all of it.
                 self._pacer.wait_for_prefetch()
                 self._reporter.emit(self._save(stop))
+        cut_short = done + paced.batches == limit
+        paced.leave(cut_short)
         del iterator
-        paced.end(cut_short=done + paced.batches == limit)
+        paced.end(cut_short)
 
     def _tell_of(self, batch: Any, epoch: int) -> None:
         record = self._program.record
@@ -114,4 +119,4 @@ def _is_refused(state: bytes) -> bool:
 class Resuming(ProgramRunner):
     def run(self, stages: Stages) -> None:
         loader = next(stages)[0]
-        ResumingLoop(self._job, self._pacer, loader.outer, self._builder.set_up(loader)).run()
+        ResumingLoop(self._job, self._pacer, loader, self._builder.set_up(loader)).run()

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import multiprocessing
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.taps.sample_hooks import SampleHooks
+from pytest_dataloader.child.trainer.following import HeldLoaders
 from pytest_dataloader.child.trainer.loop import ProgramRunner, Stages
 from pytest_dataloader.child.trainer.pacing import Pacer
+from pytest_dataloader.compat import child_processes
 from pytest_dataloader.features.scan.child import files, marks
 from pytest_dataloader.features.scan.child.digests import Digester
 from pytest_dataloader.features.scan.child.files import inputs
@@ -32,6 +36,7 @@ from pytest_dataloader.model.output_paths import is_same_file, refuse_inputs
 from pytest_dataloader.model.platforms import QUICKEST_START
 from pytest_dataloader.model.redaction import redact
 from pytest_dataloader.objects import handlers
+from pytest_dataloader.objects.foreign import HOOK, Proxy
 from pytest_dataloader.objects.graph import is_a
 from pytest_dataloader.objects.sources import Loader
 from pytest_dataloader.protocol.channel import READERS
@@ -61,7 +66,7 @@ class Scanner:
     def run(self, stages: Iterator[list[Loader]]) -> None:
         by_dataset: dict[int, Loader] = {}
         for stage in stages:
-            for loader in stage:
+            for loader in itertools.chain.from_iterable(map(_readable, stage)):
                 by_dataset.setdefault(id(loader.inner.dataset), loader)
         loaders = list(by_dataset.values())
         tasks = [self._task_for(number, each.inner) for number, each in enumerate(loaders)]
@@ -254,6 +259,24 @@ class Scanner:
         ):
             start = QUICKEST_START
         return multiprocessing.get_context(start)
+
+
+def _readable(loader: Loader) -> list[Loader]:
+    """The loaders whose datasets hold its samples."""
+    inner = loader.inner
+    if loader.held:
+        return HeldLoaders(loader).known
+    if not isinstance(inner, Proxy):
+        return [loader]
+    if inner.adapter.dataset is not None:
+        return [replace(loader, inner=DataLoader(inner.adapter.dataset, batch_size=None))]
+    inner.vary(0, None)
+    if child_processes.own_children() or threading.active_count() > 1:
+        raise UsageError(
+            f"{type(inner.source).__name__} may need threads or processes that a scan's readers "
+            f"would not have: scan its dataset, or name that in a {HOOK} hook"
+        )
+    return [loader]
 
 
 def _name_of(path: str) -> str:

@@ -77,7 +77,6 @@ class _WatchedPass(PacedPass):
         super().__init__(pacer, cell_loader, epoch)
         # A loader with persistent workers holds its iterator, which this pass must not outlive.
         self.loader = None
-        self.is_open = True
         #: A call into its iterator is running, so a hook that fires now is that of a base class.
         self.is_busy = False
 
@@ -92,10 +91,6 @@ class _WatchedPass(PacedPass):
     def drop(self) -> None:
         if self.is_open:
             super().drop()
-
-    def _let_go(self) -> None:
-        self.is_open = False
-        super()._let_go()
 
 
 @changes.tap(
