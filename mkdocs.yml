@@ -19,6 +19,7 @@ validation:
 nav:
   - Start: index.md
   - Tutorial: tutorial.md
+  - libraries.md
   - How to:
       - how-to/bus-error.md
       - how-to/worker-died.md

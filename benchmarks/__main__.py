@@ -13,6 +13,7 @@ from . import accuracy, looks, profiles, ranks, scans, scripts, soak, speed, tra
 BENCHMARKS = {
     "matrix": speed.matrix,
     "suite": speed.suite,
+    "alone": speed.alone,
     "images": speed.images,
     "feeder": speed.feeder,
     "startup": speed.startup,

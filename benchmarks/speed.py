@@ -34,7 +34,13 @@ WITH_PLUGIN = """
 import pytest
 from benchmarks.data import Tensors
 
-@pytest.mark.dataloader(start="main,fork,spawn", workers=[1, 2, 4], prefetch=[1, 2, 4], epochs=1)
+@pytest.mark.dataloader(start="main,fork,spawn", workers=[1, 2, 4], prefetch=[1, 2, 4])
+def test_it(dl):
+    dl.check(Tensors(64), batch_size=4)
+"""
+ONE_TEST = """
+from benchmarks.data import Tensors
+
 def test_it(dl):
     dl.check(Tensors(64), batch_size=4)
 """
@@ -64,7 +70,6 @@ def test_it(dataset, start):
         pass
 """
 SUITE_WITH_PLUGIN = f"""{LOADERS}\
-@pytest.mark.dataloader(epochs=1)
 def test_it(dl, dataset):
     dl.check(dataset, batch_size=4, num_workers=2)
 """
@@ -104,21 +109,21 @@ def _pytest(test: str, *options: str, cells: int = 19) -> tuple[float, float]:
 
 def matrix() -> Lines:
     # A warm run is short, so one alone would measure the moment. They go around the long ones.
-    warm_runs = [_pytest(WITH_PLUGIN, "--dl-spawn=warm")]
+    warm_runs = [_pytest(WITH_PLUGIN)]
     tests, wall = _pytest(BY_HAND, "-p", "no:dataloader")
-    warm_runs.append(_pytest(WITH_PLUGIN, "--dl-spawn=warm"))
-    cold, cold_wall = _pytest(WITH_PLUGIN)
-    warm_runs.append(_pytest(WITH_PLUGIN, "--dl-spawn=warm"))
-    warm, warm_wall = map(statistics.median, zip(*warm_runs, strict=True))
-    text = f"19 cells, warm: {tests / warm:.1f} times faster ({warm:.1f} s against {tests:.1f} s)"
-    yield text, tests / warm >= 10
-    text = f"19 cells, warm, by wall time: {wall / warm_wall:.1f} times faster"
+    warm_runs.append(_pytest(WITH_PLUGIN))
+    cold, cold_wall = _pytest(WITH_PLUGIN, "--dl-spawn=cold", "--dl-epochs=1")
+    warm_runs.append(_pytest(WITH_PLUGIN))
+    warm_wall = statistics.median(each for _, each in warm_runs)
+    text = f"19 cells with no option, by wall time: {wall / warm_wall:.1f} times faster"
     empty = statistics.median(
         _pytest(ONLY_IMPORTS, "-p", "no:dataloader", cells=1)[1] for _ in range(3)
     )
     text += f" ({warm_wall:.1f} s against {wall:.1f} s); one empty test is {wall / empty:.1f} times"
-    yield text, wall / warm_wall >= 8
-    text = f"19 cells, cold: {cold / tests:.2f} times the baseline"
+    yield text, wall / warm_wall >= 3.5
+    _, short_wall = _pytest(WITH_PLUGIN, "--dl-epochs=1")
+    yield f"the same with one epoch: {wall / short_wall:.1f} times faster", True
+    text = f"19 cells, cold, with one epoch: {cold / tests:.2f} times the baseline"
     yield f"{text}; by wall time {cold_wall / wall:.2f}", cold / tests <= 1.15
 
 
@@ -126,12 +131,24 @@ def suite() -> Lines:
     def wall(test: str, *options: str) -> float:
         return _pytest(test, *options, cells=30)[1]
 
-    warm_runs = [wall(SUITE_WITH_PLUGIN, "--dl-spawn=warm")]
+    warm_runs = [wall(SUITE_WITH_PLUGIN)]
     by_hand = wall(SUITE_BY_HAND, "-p", "no:dataloader")
-    warm_runs += [wall(SUITE_WITH_PLUGIN, "--dl-spawn=warm") for _ in range(2)]
+    warm_runs += [wall(SUITE_WITH_PLUGIN) for _ in range(2)]
     warm = statistics.median(warm_runs)
-    text = f"10 loaders in 3 cells, warm, by wall time: {by_hand / warm:.1f} times faster"
-    yield f"{text} ({warm:.1f} s against {by_hand:.1f} s)", by_hand / warm >= 5
+    text = f"10 loaders in 3 cells with no option, by wall time: {by_hand / warm:.1f} times faster"
+    yield f"{text} ({warm:.1f} s against {by_hand:.1f} s)", by_hand / warm >= 2.5
+    short = wall(SUITE_WITH_PLUGIN, "--dl-epochs=1")
+    yield f"the same with one epoch: {by_hand / short:.1f} times faster", True
+
+
+def alone() -> Lines:
+    """The templates start for only one spawn cell here."""
+
+    def wall(*options: str) -> float:
+        return _pytest(ONE_TEST, *options, cells=3)[1]
+
+    ratio = statistics.median(wall() / wall("--dl-spawn=cold") for _ in range(3))
+    yield f"one bare test: {ratio:.2f} times the time with cold spawn", ratio <= 1
 
 
 def images() -> Lines:

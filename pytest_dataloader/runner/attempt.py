@@ -280,7 +280,8 @@ def _with_room(job: Job, trace: Trace, caller: Caller) -> Trace | None:
     plan = trace.plan
     room = psutil.virtual_memory().available // 2
     # Only a limit that can be lifted is worth the run, and only if the machine can spare it.
-    if trace.finished or not plan.shm_limit or 2 * plan.shm_limit > room:
+    is_known = trace.finished and not trace.loader.foreign
+    if is_known or not plan.shm_limit or 2 * plan.shm_limit > room:
         return None
     if not (caller.sizes_overflows and caller.has_time(FRESH_START)):
         return None

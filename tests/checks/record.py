@@ -16,9 +16,11 @@ from unittest import mock
 # The cases use `loaders`, which pytest finds through its `pythonpath` option.
 sys.path.insert(1, str(Path(__file__).parents[1]))
 
+import pooled
 import recordings
 from recorded_cases import RUNS
 
+from pytest_dataloader import hookspecs
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.cell import cells_of
 from pytest_dataloader.model.settings import Settings
@@ -65,7 +67,7 @@ def record(run):
         trace.timeline.clear()
         trace.memory.clear()
         trace.largest_batch = None
-        if not trace.plan.in_group:
+        if not (trace.plan.in_group or trace.loader.is_endless):
             trace.batches.clear()
     has_before_epoch, is_built = run.before_epoch is not None, sources.is_built(job.source)
     recording = recordings.Recording(examined.trace, extra_runs, has_before_epoch, is_built)
@@ -73,6 +75,7 @@ def record(run):
 
 
 def main(names):
+    hookspecs.added.append(pooled)
     missing = [name for name in RUNS if not (recordings.FOLDER / f"{name}.json").exists()]
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

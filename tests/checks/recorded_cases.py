@@ -24,7 +24,8 @@ import ranked
 import resumable
 import torch
 from loaders import MIB, Blocks, Noisy, Numbers, Stream, reseed, share
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from pooled import Pooled
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from pytest_dataloader.features.script.source import CheckedScript
 from pytest_dataloader.model.codes import COMPARED
@@ -151,6 +152,10 @@ def out_of_memory():
     raise OSError("Cannot allocate memory")
 
 
+def small_page_file():
+    raise OSError("[WinError 1455] The paging file is too small for this operation to complete")
+
+
 class Caching(Numbers):
     def __init__(self):
         super().__init__(256)
@@ -222,6 +227,19 @@ def rescaled(kind):
         return kind()
 
     return build
+
+
+def scaled(row):
+    return (row + 100) * SCALE
+
+
+def reshuffling(kind, **options):
+    sampler = DistributedSampler(range(32), num_replicas=1, rank=0)
+    return lambda: kind(range(32), batch_size=4, sampler=sampler, num_workers=2, **options)
+
+
+def set_samplers_epoch(loader, epoch):
+    loader.sampler.set_epoch(epoch)
 
 
 def set_epoch(loader, epoch):
@@ -339,6 +357,17 @@ RUNS = {
     "worker_grows": run(Caching, {**UNCOMPARED, "worker_memory": "32M"}, batch_size=32),
     "no_address_space": run(Expanded, worker_init_fn=little_address_space, **FOURS),
     "own_memory_error": run(at_five(out_of_memory), **FOURS),
+    "page_file": run(at_five(small_page_file), **FOURS),
+    "pool_split": run(Pooled),
+    "pool_unsplit": run(lambda: Pooled(shares=[range(24)] * 2)),
+    "pool_short": run(lambda: Pooled(shares=[range(8), range(8, 16)])),
+    "pool_rescaled": run(lambda: rescaled(lambda: Pooled(scaled)), {"start": "spawn"}),
+    "endless": run(
+        lambda: reshuffling(loaders.Endless), TWO_EPOCHS, before_epoch=set_samplers_epoch
+    ),
+    "not_endless": run(
+        lambda: reshuffling(DataLoader), TWO_EPOCHS, before_epoch=set_samplers_epoch
+    ),
     "too_many_files": run(at_five(lambda: many_files(80)), {"open_files": 64}, **FOURS),
     "few_enough_files": run(at_five(lambda: many_files(30)), {"open_files": 64}, **FOURS),
     "cuda_in_fork": run(at_five(on_gpu), {"cuda": "simulate"}, **ONE_BY_ONE),
@@ -458,6 +487,11 @@ CASES = [
     Case("over_memory", "memory-limit", "the limit is 100", "within_memory"),
     Case("worker_grows", "worker-memory", "dataset.cache (dict) grew", "within_memory"),
     Case("no_address_space", "memory-limit", "address space", "own_memory_error", "dataset-error"),
+    Case("page_file", "page-file-exhausted", "error 1455", "own_memory_error", "dataset-error"),
+    Case("pool_unsplit", "duplicate-samples", "exactly one worker", "pool_split"),
+    Case("pool_short", "missing-samples", "exactly one worker", "pool_split"),
+    Case("pool_rescaled", "data-mismatch", "do not occur with no workers", "pool_split"),
+    Case("endless", "frozen-shuffle", "one epoch behind", "not_endless"),
     Case("too_many_files", "open-files-exhausted", "limit of 64 open", "few_enough_files"),
     Case("cuda_in_fork", "cuda-in-worker", "worker 1 used CUDA", "cuda_in_trainer"),
     Case("unguarded_script", "missing-main-guard", "train.py:", "guarded_script"),

@@ -85,8 +85,8 @@ def test_a_list_of_ragged_records_is_packed(run, find, editor):
     assert values_of(run(fixed.Records, settings=settings, step=as_list)) == [True] * 40
 
 
-@pytest.mark.parametrize("wrap", ["np.asarray", "torch.from_numpy"])
-def test_a_large_array_is_mapped(run, find, editor, bare, monkeypatch, wrap):
+@pytest.mark.parametrize(("wrap", "start"), [("np.asarray", "main"), ("torch.from_numpy", "fork")])
+def test_a_large_array_is_mapped(run, find, editor, bare, monkeypatch, wrap, start):
     source = """
         class Table(Dataset):
             def __init__(self):
@@ -106,7 +106,7 @@ def test_a_large_array_is_mapped(run, find, editor, bare, monkeypatch, wrap):
     np.save("table.npy", np.arange(8, dtype=np.uint8).repeat(16 * MIB).reshape(8, -1))
     settings = {"memory": bare + 64 * MIB, **QUICK}
     broken = editor.save(source.format(f"self.table = {wrap}(np.load('table.npy'))"))
-    found = find("memory-limit", broken.Table, settings=settings)
+    found = find("memory-limit", broken.Table, start, settings)
     assert found.culprits == ["dataset.table"], found.text
     fixed = editor.save(source.format("pass"), fix=code_in(found)[0])
     assert values_of(run(fixed.Table, settings=settings, step=as_list)) == [

@@ -65,7 +65,9 @@ CASES = {
         "expected sequence of length",
     ),
     "accelerate": Case("arrays", UNSPLIT, "duplicate-samples", "the workers repeat"),
-    "datasets": Case("parquet_shards", AS_IT_IS, "duplicate-samples", "split_dataset_by_node", RANKS),
+    "datasets": Case(
+        "parquet_shards", AS_IT_IS, "duplicate-samples", "split_dataset_by_node", RANKS
+    ),
     "webdataset": Case(
         "tar_shards",
         ("shardshuffle=4", "shardshuffle=4, workersplitter=None"),

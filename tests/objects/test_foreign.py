@@ -7,49 +7,14 @@ import threading
 import time
 from pathlib import Path
 
+import pooled
 import pytest
 import torch
 import torch.distributed as dist
+from pooled import Pooled
 
 import pytest_dataloader
 from pytest_dataloader import Adapter, UsageError, hookspecs
-
-
-def double(row):
-    return 2 * row
-
-
-def serve(function, rows, out, is_done):
-    for row in rows:
-        out.put(function(row))
-    out.put(None)
-    is_done.wait()
-
-
-class Pooled:
-    def __init__(self, function=double, workers=2, splits=True):
-        self.function, self.workers, self.splits = function, workers, splits
-
-    def __iter__(self):
-        if not self.workers:
-            yield from map(self.function, range(24))
-            return
-        out, is_done = multiprocessing.Queue(4), multiprocessing.Event()
-        shares = [range(first, 24, self.workers) for first in range(self.workers)]
-        pool = [
-            multiprocessing.Process(target=serve, args=(self.function, rows, out, is_done))
-            for rows in (shares if self.splits else [range(24)] * self.workers)
-        ]
-        for process in pool:
-            process.start()
-        try:
-            for _ in pool:
-                while (row := out.get()) is not None:
-                    yield row
-        finally:
-            for process in pool:
-                process.kill()
-                process.join()
 
 
 def raises_at_5(row):
@@ -104,7 +69,6 @@ def test_a_black_box_is_sized_and_limited(backend, find):
     sizing = pytest_dataloader.size(Pooled(megabyte), start="fork", shm_backend=backend)
     assert 5 * 2**20 < sizing.minimum < 10 * 2**20
     found = find("shm-exhausted", Pooled(megabyte), settings={"shm": "3M", "shm_backend": backend})
-    print(sizing.text, found.text)
     assert "num_workers" not in found.text + sizing.text
 
 
@@ -186,16 +150,14 @@ def adapt(monkeypatch):
     return add
 
 
-def adapts_pooled(source):
-    if isinstance(source, Pooled):
-        return Adapter(workers=source.workers, set_workers=lambda n: setattr(source, "workers", n))
-
-
 def test_an_adapter_has_the_samples_compared(adapt, run, find):
-    adapt(adapts_pooled)
+    adapt(pooled.pytest_dataloader_adapt)
     result = run(Pooled(), settings={"workers": 3})
     assert (result.findings, result.caveats, result.cell.workers) == ([], [], 3)
-    assert "the workers repeat 24 samples" in find("duplicate-samples", Pooled(splits=False)).text
+    assert (
+        "the workers repeat 24 samples"
+        in find("duplicate-samples", Pooled(shares=[range(24)] * 2)).text
+    )
     assert find("dataset-error", Pooled(raises_at_5)).without_workers
     assert skipped_cells(Pooled()) == {}
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from loaders import Blocks, Numbers, Stream, missing
+from loaders import Blocks, Endless, Numbers, Stream, missing
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
 import pytest_dataloader
@@ -168,29 +168,6 @@ def test_the_referee_varies_held_loaders_too(run):
 
 def fails_in_the_second():
     return Paired(Numbers(at=3, fault=missing))
-
-
-class Repeating:
-    def __init__(self, sampler):
-        self.sampler = sampler
-
-    def __iter__(self):
-        while True:
-            yield from self.sampler
-
-
-class Endless(DataLoader):
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
-        self.running = super().__iter__()
-
-    def __len__(self):
-        return len(self.batch_sampler.sampler)
-
-    def __iter__(self):
-        for _ in range(len(self)):
-            yield next(self.running)
 
 
 class OwnNoise(Dataset):

@@ -143,6 +143,7 @@ ENTRIES = {
 @pytest.mark.parametrize("system", ["root", "user", "no-mounts"])
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_a_checked_script_changes_no_file(machine, system, entry):
+    pytest.importorskip("h5py")
     machine.script(WRITES_EVERYWHERE)
     (machine.project / "notes.txt").touch()
     said = machine.command(system, *ENTRIES[entry], "train.py")
@@ -159,6 +160,7 @@ def test_a_checked_script_changes_no_file(machine, system, entry):
 @slow
 @pytest.mark.parametrize("system", ["root", "user", "no-mounts", "no-landlock"])
 def test_a_test_of_a_script_changes_no_file(machine, system):
+    pytest.importorskip("h5py")
     machine.script(WRITES_EVERYWHERE)
     (machine.project / "test_it.py").write_text(
         "def test_it(dl):\n    assert 'old.pt' in dl.script('train.py').dropped"

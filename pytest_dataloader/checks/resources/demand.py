@@ -109,7 +109,8 @@ class Demand:
         unfinished = own([full.batch for full in trace.shm_full])
         made = own([*trace.batches])
         known = [*made, *unfinished, *own([trace.largest_batch])]
-        largest = max(known, key=lambda batch: batch.shared, default=None)
+        # Only the total is known of a loader whose workers are not torch's.
+        largest = max([] if info.foreign else known, key=lambda batch: batch.shared, default=None)
         typical = statistics.median_high([batch.shared for batch in made or unfinished] or [0])
         moving = [sum(tensor.storage_bytes for tensor in full.tensors) for full in trace.shm_full]
         in_flight = info.in_shm

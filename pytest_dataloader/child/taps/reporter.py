@@ -147,6 +147,12 @@ class Reporter:
             self._held_before = holdings.holdings(self.roots)
             self._baseline = memory.read(os.getpid()).heap_private
 
+    def note_holdings(self, roots: Mapping[str, Any]) -> None:
+        """The trainer's baseline precedes the source, but what that has built is no cache."""
+        if self.plan.settings.memory:
+            known = {each.path for each in self._held_before}
+            self._held_before += tuple(e for e in holdings.holdings(roots) if e.path not in known)
+
     def report_memory(self, *, explain: bool = False) -> None:
         """Also tells what holds the memory, if asked or if this worker has gained too much."""
         now = memory.read(os.getpid())

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from pytest_dataloader.compat import patches
+from pytest_dataloader.model import changes
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.units import GIB
 
@@ -121,6 +122,10 @@ _ABSENCE: dict[str, object] = {
 }
 
 
+@changes.condition(
+    "What torch tells of a simulated GPU is made up.",
+    test="test_a_step_that_is_written_for_a_gpu_runs",
+)
 def install(note_use: Callable[[], None], claim_presence: bool) -> None:
     for path, answer in _USES.items():
         _stand_in(path, answer, note_use)
@@ -128,7 +133,7 @@ def install(note_use: Callable[[], None], claim_presence: bool) -> None:
     # CUDA makes an event only when it is first recorded.
     _make_instead(torch.cuda.Event, _Event, lambda: None)
     for name in ("__enter__", "__exit__"):
-        patches.replace(torch.cuda.device, name, lambda *_: None)
+        patches.wrap(torch.cuda.device, name, lambda *_, **__: None)
     if claim_presence:
         for path, answer in _PRESENCE.items():
             _stand_in(path, answer, None)
@@ -166,11 +171,11 @@ def _stand_in(path: str, answer: object, note_use: Callable[[], None] | None) ->
 def _make_instead(real: type, simulated: type, note_use: Callable[[], None]) -> None:
     """The class itself stays, since torch's compiler checks its bases."""
 
-    def new(kind: type, /, *args: Any, **kwargs: Any) -> object:
+    def new(*args: Any, **kwargs: Any) -> object:
         note_use()
         return simulated()
 
-    patches.replace(real, "__new__", staticmethod(new))
+    patches.wrap(real, "__new__", new)
 
 
 def _replace_generator_class(note_use: Callable[[], None]) -> None:

@@ -148,6 +148,8 @@ class PacedPass:
             self._wait_for_ranks()
             self._pacer.shm.note_use_before_loading()
             self._wait_for_ranks()
+        if not self._epoch:
+            self._reporter.note_holdings(self._roots())
         self._become_current()
         self.cell_loader.begin_epoch(self._epoch)
         info = self.cell_loader.info

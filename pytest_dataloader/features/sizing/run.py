@@ -111,7 +111,7 @@ class _Sizer:
         sizing = self._figures(*self._minimum(), caveats)
         tell(f"minimum: {show_size(sizing.minimum)}", _unfinished(sizing))
         limit = self._settings.share(sizing.limit)
-        if limit and sizing.cell.workers:
+        if limit and self._demand.loader.workers:
             table = OptionTable(self._runs, self._cell, self._traces, limit)
             table.fill_in(sizing, lambda row: tell(wording.row_in_words(row), _unfinished(sizing)))
         return _worded(sizing)

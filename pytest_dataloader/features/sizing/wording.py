@@ -63,12 +63,15 @@ def _size_rows(sizing: Sizing) -> list[list[str]]:
     margin = f"{HEADROOM:.0%} headroom, and one more batch"
     if sizing.recommended == DOCKER_DEFAULT:
         margin = "Docker's default is enough"
-    return [
+    rows = [
         ["minimum", show_size(sizing.minimum), confirmed],
         ["recommended", show_size(sizing.recommended), margin],
         ["memory limit", show_size(sizing.memory), "loading and /dev/shm, without the model"],
-        ["largest batch", show_size(sizing.largest_batch), f"{sizing.in_flight} in flight"],
     ]
+    if sizing.largest_batch:
+        in_flight = f"{sizing.in_flight} in flight"
+        rows.append(["largest batch", show_size(sizing.largest_batch), in_flight])
+    return rows
 
 
 def _what_fits(sizing: Sizing) -> list[str]:
