@@ -57,7 +57,7 @@ def named_by(error: BaseException, variables: Mapping[str, Any] | None, opened: 
             own = variables if variables and is_first else frame.f_locals
             if own is not frame.f_globals:
                 _add_from_frame(named, syntax_at(frame.f_code.co_filename, line or 0), line, own)
-    known = [*opened, *named.read, *named.held, *named.shared]
+    known = [*opened, *named.read, *named.held, *_existing(named.shared)]
     for each in _chain(error):
         named.said.extend(_said_by(each, known))
     return named
@@ -92,7 +92,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(_MOST_CAUSES):
         if error is not None:
             yield error
-            error = error.__cause__
+            # A group's members are separate faults, and the first is the one that is named.
+            members = getattr(error, "exceptions", None) if _is_group(error) else None
+            error = members[0] if members else error.__cause__
+
+
+def _is_group(error: BaseException) -> bool:
+    return any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
 
 
 def _said_by(error: BaseException, known: list[str]) -> list[str]:

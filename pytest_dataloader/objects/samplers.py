@@ -12,6 +12,7 @@ from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.foreign import Proxy
 from pytest_dataloader.objects.graph import attributes, is_a, walk
 from pytest_dataloader.protocol.progress import Feed, Sampling
 
@@ -162,6 +163,8 @@ def _inner_feed(loader: Any, is_countable: bool) -> Feed | None:
 
 def feed_of(outer: Any, inner: Any) -> Feed | None:
     """`outer` is what the loop iterates, and `inner` is the `DataLoader` in it."""
+    if is_a(inner, Proxy):
+        return _feed("loader", outer)
     definers = {_definer(outer, method) for method in ("__iter__", "__len__")}
     feed = _inner_feed(inner, is_countable=definers == {data.DataLoader})
     if _is_users(outer, "__len__") or (feed is None and _is_users(outer, "__iter__")):

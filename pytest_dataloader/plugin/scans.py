@@ -11,6 +11,7 @@ from pytest_dataloader.features.scan.result import Scan
 from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.output_paths import Kind, output_path
 from pytest_dataloader.model.result import LoaderFailure, Result
+from pytest_dataloader.model.units import count
 from pytest_dataloader.plugin.item_runner import ItemRunner
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.runner import results
@@ -44,7 +45,7 @@ def scan_in_test(
     caveats = (
         scan.caveats
         if scan.complete
-        else [f"the scan read only {scan.read:,} samples", *scan.caveats]
+        else [f"the scan read only {count(scan.read, 'sample')}", *scan.caveats]
     )
     result = results.result_of(trace, [], caveats, trace.seconds)
     return scan, replace(result, findings=scan.findings, nodeid=nodeid)

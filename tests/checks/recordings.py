@@ -60,7 +60,7 @@ class PlayedBack:
         self.is_built = recording.is_built
         self.known, self.looks = {}, []
         self.unused = list(recording.extra_runs)
-        self._usual_workers = recording.trace.loader.workers
+        self._usual_workers = recording.trace.loader.any_workers
 
     def run(self, passes, record, experiment, *, start="main", workers=None, batches=None):
         workers = 0 if start == "main" else workers or self._usual_workers

@@ -31,7 +31,7 @@ def _path(name):
 def image_folder():
     for number in range(SAMPLES):
         _picture(number, 40 + number).save(_path(f"{'ab'[number % 2]}/{number:02}.jpg"))
-    return _path("b/13.jpg")
+    return _path("b/15.jpg")
 
 
 def arrays():
@@ -58,6 +58,8 @@ def texts_and_model():
 def parquet_shards():
     import datasets
 
+    # Each pass over a stream would else end with a pause of five seconds.
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
     for shard, numbers in enumerate(SHARDS):
         columns = {"id": numbers, "values": [_noise(number, 8) for number in numbers]}
         datasets.Dataset.from_dict(columns).to_parquet(_path(f"{shard}.parquet"))
@@ -135,4 +137,6 @@ def graphs():
 def spoil(path):
     """Leaves a file as an interrupted copy does, and in no text encoding."""
     content = path.read_bytes()
-    path.write_bytes(content[: len(content) // 2] + b"\xff")
+    # ITK reads a volume that is cut off after its header without a word.
+    kept = 40 if path.suffix == ".gz" else len(content) // 2
+    path.write_bytes(content[:kept] + b"\xff")

@@ -5,7 +5,6 @@ longer than the rest. The healthy test runs in every cell if ALL_CELLS is set, a
 """
 
 import importlib.util
-import json
 import os
 import re
 from pathlib import Path
@@ -114,10 +113,9 @@ CASES = {
     "torchdata": Case("arrays", UNSPLIT, "duplicate-samples", "the workers repeat 32"),
     "nodes": Case(
         "arrays",
-        ("arrays.__getitem__", "lambda index: arrays[index]"),
-        "unpicklable-callable",
-        "map_fn",
-        SPAWN,
+        (r"DistributedSampler\(.*?\)", "torch.utils.data.RandomSampler(arrays)"),
+        "resume-mismatch",
+        "Resuming showed this",
         needs="torchdata",
     ),
     "grain": Case("arrays", AS_IT_IS, "duplicate-samples", "the ranks repeat", RANKS),
@@ -165,7 +163,7 @@ def test_snippet(project, monkeypatch, name):
     assert changes
     project.write(CONFTEST.format(data=case.data), "conftest.py")
     project.write(snippet, "test_a_healthy.py")
-    planted = f"from my_data import Unsplit\n{planted}"
+    planted = f"import torch\nfrom my_data import Unsplit\n{planted}"
     project.write(with_marker(planted, case.settings), "test_b_planted.py")
     project.write(with_marker(snippet, 'start="fork"'), "test_c_bad_check.py")
     scanning = snippet.replace("dl.check(", "dl.scan(")
@@ -176,7 +174,6 @@ def test_snippet(project, monkeypatch, name):
     def runs_of(part):
         return [run for run in project.runs if part in run["nodeid"]]
 
-    print(json.dumps([run["caveats"] for run in runs_of("healthy")], indent=1))
     assert runs_of("healthy") and all(run["ok"] and run["batches"] for run in runs_of("healthy"))
     unsure = [each for run in runs_of("healthy") for each in run["caveats"]]
     assert len(set(filter(NOT_COMPARED.search, unsure))) == (name == "spdl"), unsure

@@ -18,6 +18,8 @@ from pytest_dataloader.model import changes
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.objects import named_files, records
+from pytest_dataloader.objects.foreign import Batches
+from pytest_dataloader.objects.graph import is_a
 from pytest_dataloader.protocol.channel import Slot
 from pytest_dataloader.protocol.faults import Provenance
 
@@ -60,6 +62,8 @@ class ProvenanceTap:
         _install()
         self._slot = slot
         self._view = dataset if records.is_view(dataset) else None
+        #: A loader that is not torch's reads ahead, in any thread, so its files are any sample's.
+        self._reads_ahead = is_a(dataset, Batches)
         self._skipped = (*_NOT_DATA, own_folder)
         self._record: str | None = None
         self._files: list[str] = []
@@ -92,7 +96,7 @@ class ProvenanceTap:
     def note_open(self, path: str, flags: int) -> None:
         if flags & os.O_CREAT:
             unfinished.note_creation(self._slot, path)
-        if flags & os.O_WRONLY or not self._may_be_data(path):
+        if flags & os.O_WRONLY or self._reads_ahead or not self._may_be_data(path):
             return
         if self._is_stream:
             self._drawn_at = named_files.consumer_of_generator()

@@ -14,8 +14,7 @@ from pytest_dataloader.child.trainer import workers
 from pytest_dataloader.child.trainer.worker_processes import WorkerGroup, reading
 from pytest_dataloader.compat import child_processes
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import sources
-from pytest_dataloader.objects.graph import is_a, walk
+from pytest_dataloader.objects.graph import is_a
 from pytest_dataloader.objects.pickles import find_culprits
 from pytest_dataloader.protocol.progress import Phase
 
@@ -62,7 +61,7 @@ class ForeignGroup(WorkerGroup):
             try:
                 self._start_as(replace(setup, is_foreign=True), real, process, loader, None)
             except Exception as error:
-                report_unsent(process, error, sources.parts_of(loader))
+                report_unsent(process, error, {"loader": loader.source})
                 raise
 
     def _add_worker(self, process: Any, slot_number: int) -> None:
@@ -76,9 +75,10 @@ def _method_of(process: Any) -> str:
 def report_unsent(process: Any, error: Exception, roots: Mapping[str, Any]) -> None:
     """Names what could not be pickled for a process that is no worker of torch's."""
     if _method_of(process) != "fork":
-        paths = {id(value): path for path, value in walk(roots)}
-        sent = child_processes.parts_of(process).items()
-        culprits = find_culprits({paths.get(id(part), name): part for name, part in sent}, error)
+        # The same objects have better names where the loader itself holds them.
+        named = {(each.type, each.message): each for each in reversed(find_culprits(roots, error))}
+        sent = find_culprits(child_processes.parts_of(process), error)
+        culprits = tuple(named.get((each.type, each.message), each) for each in sent)
         if culprits:
             current_reporter().report(Phase.START, error, culprits=culprits)
 

@@ -52,6 +52,8 @@ class SamplesRead:
                     self._made[content] = None
         #: Whether the samples of every batch are known.
         self.is_matched = all(self._made.get(_content(each.batch)) for each in trace.all(Delivered))
+        # What was read of a foreign loader is whole batches, and their rows tell more.
+        self.is_matched &= not trace.loader.foreign
 
     def epoch(self, number: int, matched: bool) -> Epoch:
         """Runs that are compared must agree on `matched`, since it decides the fields' names."""

@@ -24,6 +24,9 @@ from pytest_dataloader.system.interpreter import python_command
 _TEMPLATE_CODE = "import pytest_dataloader.child.warm.template as t; t.main(*sys.argv[1:])"
 #: Cold workers disagree on `hash()`, and one template's forks cannot. Two are enough to show that.
 HASH_SEEDS = 2
+#: Each worker imports the test module, and so these if that has. torchvision and transformers
+#: spend seconds on torch's compiler.
+_USUAL_IMPORTS = ("pytest", "torch._dynamo")
 
 
 class _Template:
@@ -68,8 +71,7 @@ class _Pair:
     def __init__(self, preload: tuple[str, ...]) -> None:
         self._preload, self._inheritance = preload, Inheritance.now()
         seed = self._inheritance.environment.get("PYTHONHASHSEED", "")
-        # Test modules import pytest, and each worker imports the test module.
-        modules = ["pytest", *preload] if "pytest" in sys.modules else preload
+        modules = [*(name for name in _USUAL_IMPORTS if name in sys.modules), *preload]
         count = 1 if seed.isdigit() else HASH_SEEDS
         self.members = [_Template(self._inheritance.python, modules) for _ in range(count)]
 
