@@ -1,10 +1,12 @@
 """Other libraries' loaders. They need the `ecosystem` extra, and are skipped without it."""
 
+import multiprocessing
 import re
+import threading
 
 import pytest
 import torch
-from loaders import Blocks
+from loaders import Blocks, Noisy
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from pytest_dataloader import UsageError, scan
@@ -108,6 +110,67 @@ def test_a_combined_loader(dl):
     both = utilities.CombinedLoader({"a": DataLoader(Crewed()), "b": DataLoader(Crewed())})
     result = dl.check(both, step=lambda item: [int(batch) for batch in item[0].values()])
     assert result.steps == [[dl.cell.workers] * 2] * 12
+
+
+def crew(index):
+    return multiprocessing.current_process().name, threading.current_thread().name
+
+
+@pytest.mark.dataloader(start="main,spawn")
+@pytest.mark.parametrize("method", ["thread", "process"])
+def test_torchdatas_nodes(dl, method):
+    nodes = pytest.importorskip("torchdata.nodes")
+    node = nodes.ParallelMapper(nodes.IterableWrapper(range(12)), crew, 1, method=method)
+    result = dl.check(node, step=tuple)
+    assert (result.batches, result.cell.workers) == (12, dl.cell.workers)
+    assert (result.loaders[0].start == "spawn") == (method == "process" and dl.cell.workers > 0)
+    assert (crew(0) in result.steps) == (dl.cell.workers == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.dataloader(start="main,spawn")
+def test_grains_loader(dl):
+    grain = pytest.importorskip("grain")
+    sampler = grain.samplers.IndexSampler(24, grain.sharding.NoSharding(), num_epochs=1)
+    loader = grain.DataLoader(data_source=list(range(24)), sampler=sampler, worker_count=1)
+    result = dl.check(loader, step=int)
+    assert (sorted(result.steps), result.caveats) == (list(range(24)), [])
+    assert result.cell.workers == dl.cell.workers
+
+
+@pytest.mark.dataloader(start="fork")
+def test_timms_loader_that_keeps_its_workers(dl):
+    loading = pytest.importorskip("timm.data.loader")
+    noise = Noisy()
+    with dl.finds("duplicate-randomness"):
+        dl.check(lambda: loading.MultiEpochsDataLoader(noise, batch_size=4, num_workers=2))
+    assert dl.check(lambda: loading.MultiEpochsDataLoader(range(64), num_workers=2)).caveats == []
+
+
+SHUFFLED_AND_RESUMED = """
+    import datasets
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def build():
+        rows = datasets.Dataset.from_dict({"id": range(64)}).to_iterable_dataset(num_shards=4)
+        return StatefulDataLoader(rows.shuffle(seed=0, buffer_size=8), batch_size=4, num_workers=2)
+
+    def test_it(dl):
+        dl.check(build)
+"""
+
+
+@pytest.mark.slow
+def test_a_shuffled_hugging_face_stream_cannot_be_resumed(project):
+    """A fault of the library's own. The reproducer shows it with nothing of the plugin's."""
+    pytest.importorskip("torchdata")
+    if pytest.importorskip("datasets").__version__ != "5.2.0":
+        pytest.skip("the fault is known of datasets 5.2.0")
+    project.write(SHUFFLED_AND_RESUMED)
+    project.pytest("--dl-start=fork", "--dl-repro=repro", "--dl-repro-budget=1")
+    ((found,),) = (run["findings"] for run in project.runs)
+    assert found["code"] == "resume-mismatch" and "IndexError" in found["text"]
+    assert found["reproducer"]["verified"]
 
 
 STATEFUL = """
