@@ -73,10 +73,6 @@ def starts_early(loader: Any) -> bool:
     )
 
 
-def is_building_dataset() -> bool:
-    return any(is_a(each, Dataset) for each in _under_construction())
-
-
 def is_fetching() -> bool:
     """Whether a dataset is being read in this thread. It may run a loader of its own."""
     return any(is_fetcher(frame.file) for frame in current_stack())

@@ -55,16 +55,16 @@ def is_iterator(value: Any) -> bool:
     return torch_internals.is_iterator(value) or is_a(value, LateIterator)
 
 
-def _near(roots: Mapping[str, Any]) -> Iterator[Edge]:
+def near(roots: Mapping[str, Any]) -> Iterator[Edge]:
     objects = walk(roots, stop=lambda value: is_loader(value) or is_iterator(value))
     return ((path, value) for path, value in objects if path.count(".") <= DEEPEST)
 
 
 def loaders_in(roots: Mapping[str, Any]) -> dict[str, Any]:
     """By their paths. A loader of which only the iterator was kept has that iterator's path."""
-    near = dict(_near(roots))
-    loaders = {path: value for path, value in near.items() if is_loader(value)}
-    for path, value in near.items():
+    objects = dict(near(roots))
+    loaders = {path: value for path, value in objects.items() if is_loader(value)}
+    for path, value in objects.items():
         if is_iterator(value):
             loader = loader_of(value)
             if not any(each.dataset is loader.dataset for each in loaders.values()):
@@ -80,13 +80,13 @@ def loader_of(iterator: Any) -> Any:
 
 def owns_workers(dataset: Any) -> bool:
     """Whether it seems to read from a loader of its own, so that workers could not read it."""
-    values = (value for _, value in _near({"dataset": dataset}))
+    values = (value for _, value in near({"dataset": dataset}))
     return any(is_iterator(each) or (is_loader(each) and each.num_workers) for each in values)
 
 
 def replace_iterators(roots: Mapping[str, Any], replacement: Callable[[Any], Any]) -> None:
     """Of those that are kept in an attribute, a list or a dict."""
-    for _, holder in list(_near(roots)):
+    for _, holder in list(near(roots)):
         if is_loader(holder) or is_iterator(holder):
             continue
         if type(holder) in (list, dict):

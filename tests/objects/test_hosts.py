@@ -100,6 +100,30 @@ def test_a_loader_that_its_host_builds_is_compared_alone(find):
     assert "DataLoader over Stream" in find("duplicate-samples", batches).text
 
 
+class Cycling:
+    def __init__(self, *loaders):
+        self.running = [itertools.cycle(loader) for loader in loaders]
+
+    def __iter__(self):
+        return itertools.islice(zip(*self.running, strict=True), 100)
+
+
+@pytest.mark.parametrize("host", [zip, Cycling])
+def test_iterators_that_cannot_be_seen_in_their_host_are_followed(run, find, host):
+    def source(sharded):
+        return lambda: host(DataLoader(range(100)), DataLoader(Stream(sharded=sharded)))
+
+    assert run(source(True)).ok
+    assert "DataLoader over Stream" in find("duplicate-samples", source(False)).text
+
+
+def test_such_an_iterator_of_the_tests_own_is_refused_and_left_whole(run):
+    pairs = zip(DataLoader(range(8), num_workers=1), range(8), strict=True)
+    with pytest.raises(pytest_dataloader.UsageError, match="loader is a zip that reads from"):
+        run(pairs)
+    assert [int(batch) for batch, _ in pairs] == list(range(8))
+
+
 def alone(volumes):
     return volumes[0]
 

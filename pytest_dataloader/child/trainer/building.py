@@ -6,6 +6,7 @@ A loader's number must be the same in every run of a job, since an extra run ask
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -33,6 +34,10 @@ from pytest_dataloader.protocol.progress import (
 )
 
 
+def _started(iterator: Any) -> Any:
+    return iterator.started() if type(iterator) is held.LateIterator else iterator
+
+
 @changes.condition(
     "A loader that the source iterates while it is built gets the cell's workers too.",
     test="workers_started_by_the_constructor",
@@ -47,7 +52,8 @@ class Builder:
         #: The loaders that the source has iterated while the present stage was built.
         self._started_by_source: list[Any] = []
         self._started_early: dict[int, CellLoader] = {}
-        #: The iterators that a dataset has made while it was built.
+        self._is_starting = False
+        #: The iterators that the source has made, which start when they are first read.
         self._late: weakref.WeakSet[held.LateIterator] = weakref.WeakSet()
         #: Keeps the hooks of the hosts' followers, for as long as the trainer lives.
         self._following = contextlib.ExitStack()
@@ -73,12 +79,22 @@ class Builder:
         self._reporter.slot.enter(Phase.SOURCE)
         with loader_hooks.hooked("__iter__", self._start_early):
             stage = next(stages, None)
-            if not any(each.holder for each in stage or ()):
-                # No follower will start these, so they are left as the source has made them.
-                for late in list(self._late):
-                    late.started()
-            self._late.clear()
-            return stage
+        self._settle_late_iterators(stage or [])
+        return stage
+
+    def _settle_late_iterators(self, stage: list[Loader]) -> None:
+        """Those of a host are left to its follower. Any other is made as the source asked."""
+        late, self._late = list(self._late), weakref.WeakSet()
+        for loader in stage if late else ():
+            if not loader.holder:
+                held.replace_iterators({"loader": loader.outer}, _started)
+        has_host = any(loader.holder for loader in stage)
+        for each in late:
+            if has_host and not any(each.loader is loader.inner for loader in stage):
+                kept_iterators.retire(each.real)
+                each.real, each.start = None, functools.partial(iter, each.loader)
+            else:
+                each.started()
 
     def _let_go_of_others(self, numbers: list[int]) -> None:
         """A loader that the source used and did not keep must end, with its workers."""
@@ -100,18 +116,31 @@ class Builder:
         """Some loaders start their workers once, before the loop. Those must be the cell's."""
         in_trainer = self._reporter is current_reporter()
         in_source = in_trainer and self._reporter.slot.phase == Phase.SOURCE
-        if not (in_source and sources.is_loader(loader)):
+        if not (in_source and sources.is_loader(loader)) or self._is_starting:
             return iterate()
-        if loader.num_workers and builders.is_building_dataset():
-            # If the dataset keeps this for the training loop, its workers must be the cell's.
-            late = held.LateIterator(loader, iterate)
-            self._late.add(late)
-            return late
-        if not builders.starts_early(loader):
-            return iterate()
+        start = iterate
+        if builders.starts_early(loader):
+            self._number_of(loader)
+            if not any(loader is each for each in self._started_by_source):
+                self._started_by_source.append(loader)
+            start = functools.partial(self._start_as_the_cells, loader, iterate)
+        if builders.is_being_built(loader) or loader.persistent_workers:
+            return start()
+        # Only when the source has returned is it known whether a host keeps this for the loop.
+        late = held.LateIterator(loader, functools.partial(self._starting, start))
+        self._late.add(late)
+        return late
+
+    def _starting(self, start: Callable[[], Any]) -> Any:
+        """A subclass's `__iter__` may call its base's, which is hooked too."""
+        self._is_starting = True
+        try:
+            return start()
+        finally:
+            self._is_starting = False
+
+    def _start_as_the_cells(self, loader: Any, iterate: Callable[[], Any]) -> Any:
         number = self._number_of(loader)
-        if not any(loader is each for each in self._started_by_source):
-            self._started_by_source.append(loader)
         if not self._runs_as_built():
             with loader_hooks.in_process_for_now(loader):
                 return iterate()

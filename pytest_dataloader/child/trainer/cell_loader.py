@@ -39,6 +39,8 @@ from pytest_dataloader.protocol.progress import Foreign, LoaderInfo
 #: Each generator's state is sent to the controller, and a dataset may hold one for each sample.
 _MOST_GENERATORS = 100
 _PRETENDED_SEED = 0x5EED
+#: A `zip` holds a tuple of iterators, which may be generators with frames.
+_DEEPEST_HIDING = 4
 #: Iterators whose workers are the test process's. Dropping one would shut those down.
 _inherited: list[Any] = []
 
@@ -288,15 +290,24 @@ def restart_kept_iterators(outer: Any, loader: Any) -> None:
                 retire(value)
                 again = DataLoader.__iter__(loader) if holder is loader else iter(loader)
                 object.__setattr__(holder, name, again)
-            elif is_a(value, types.GeneratorType) and _reads_tests_workers(value):
-                raise UsageError(
-                    f"{type_name(holder)}.{name} is a generator that reads from workers of the "
-                    "test process: pass a function that builds the loader"
-                )
+            else:
+                refuse_tests_workers(f"{type_name(holder)}.{name}", value)
 
 
-def _reads_tests_workers(generator: Any) -> bool:
+def refuse_tests_workers(name: str, value: Any) -> None:
+    """An iterator that lies in a generator, a `zip` or their like cannot be replaced."""
+    hiding = [value] if _may_hide_an_iterator(value) and type(value) is not tuple else []
+    for _ in range(_DEEPEST_HIDING):
+        held = gc.get_referents(*hiding)
+        if any(map(torch_internals.has_foreign_workers, filter(torch_internals.is_iterator, held))):
+            raise UsageError(
+                f"{name} is a {type(value).__name__} that reads from workers of the test process: "
+                "pass a function that builds the loader"
+            )
+        hiding = list(filter(_may_hide_an_iterator, held))
+
+
+def _may_hide_an_iterator(value: Any) -> bool:
     # Before Python 3.11 a generator holds its frame, and the frame holds its values.
-    held = gc.get_referents(generator, generator.gi_frame)
-    iterators = filter(torch_internals.is_iterator, held)
-    return any(map(torch_internals.has_foreign_workers, iterators))
+    is_builtin = type(value).__module__ in ("builtins", "itertools")
+    return is_builtin and (hasattr(value, "__next__") or type(value) in (tuple, types.FrameType))

@@ -40,6 +40,8 @@ class HeldLoaders:
         self.known: list[Loader] = []
         for path, loader in host.held.items():
             self._add(loader, path)
+        for path, value in held.near(host.holder):
+            kept_iterators.refuse_tests_workers(path, value)
         held.replace_iterators(host.holder, self._started_again)
 
     def _add(self, loader: Any, path: str | None) -> None:
