@@ -50,7 +50,12 @@ class ItemRunner:
             templates.prepare(self.item, cell, self.settings)
         with self.caller(cell.id, quiet=quiet) as caller:
             earlier = self._earlier_cells(test)
-            caller = replace(caller, known=earlier.known, faults=earlier.faults)
+            caller = replace(
+                caller,
+                known=earlier.known,
+                faults=earlier.faults,
+                sound_epochs=earlier.sound_epochs,
+            )
             examined = examine(self.with_surroundings(job), cell, self.settings, caller)
         examined.result.nodeid = str(self.item.nodeid)
         folder = self._config.stash[options.CONFIGURED].outputs.get("repro")
@@ -79,7 +84,7 @@ class ItemRunner:
                 terminal.flush()
 
     def _earlier_cells(self, test: str) -> Caller:
-        """Holds the fingerprints and the faults that the cells of one call share."""
+        """Holds what the cells of one call share."""
         self._calls += 1
         by_call = self._config.stash.setdefault(_KNOWN, {})
         known = by_call.setdefault((test, self._calls), Caller())

@@ -32,6 +32,8 @@ class Caller:
     known: dict[str, int] = field(default_factory=dict)
     #: Kept in the same way: the faults that cells with no warm workers have shown.
     faults: set[Hashable] = field(default_factory=set)
+    #: And the ways of loading in which a second epoch has shown nothing.
+    sound_epochs: set[Hashable] = field(default_factory=set)
     #: The looks that have been made for the present cell.
     looks: list[str] = field(default_factory=list)
     #: Is given a sentence on each file that was open for writing in a process that was killed.

@@ -7,7 +7,7 @@ a caveat that names the code. The resume check makes its own look.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
 from pytest_dataloader.checks import evidence, registry, text
@@ -164,6 +164,30 @@ class Looks:
         return attempt(job, plan, replace(self._caller, usual_trainer=self._trace.trainer))
 
     def _second_epoch(self) -> Iterator[Sighting]:
+        """Cells that load in one way share a look that has shown nothing."""
+        way, said = self._way_of_loading(), len(self._caveats)
+        if way in self._caller.sound_epochs:
+            return
+        sightings = list(self._try_second_epoch())
+        is_sound = self._two_epochs is not self._trace and len(self._caveats) == said
+        if way and is_sound and not sightings:
+            self._caller.sound_epochs.add(way)
+        yield from sightings
+
+    def _way_of_loading(self) -> Hashable:
+        """None where the numbers of workers and of prefetched batches may decide the outcome."""
+        settings, loaders = self._settings, self._trace.loaders.values()
+        has_limit = settings.shm or settings.memory or settings.worker_memory or settings.open_files
+        # The look with two ranks asks the second epoch whether the loader shuffles.
+        if has_limit or self._asks_for_ranks or any(e.stream or e.is_endless for e in loaders):
+            return None
+        return self._trace.plan.cell.start, tuple((e.start, e.persistent) for e in loaders)
+
+    @property
+    def _asks_for_ranks(self) -> bool:
+        return self._settings.group_of_one or self._trace.has(AskedForRanks)
+
+    def _try_second_epoch(self) -> Iterator[Sighting]:
         look = "a second epoch"
         if not (wants_second_epoch(self._trace, frozenset(self._finite)) and self._may_begin(look)):
             return
@@ -201,7 +225,7 @@ class Looks:
 
     def _two_ranks(self) -> Iterator[Sighting]:
         job, own = self._job, self._settings
-        asks = own.group_of_one or self._trace.has(AskedForRanks)
+        asks = self._asks_for_ranks
         is_function = not (job.script or sources.is_built(job.source))
         if not (
             "world_size" in own.unset and asks and is_function and self._may_begin("two ranks")

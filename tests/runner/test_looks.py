@@ -400,3 +400,9 @@ def test_loaders_of_one_function_are_told_apart_by_their_callers(tmp_path):
     (run,) = json.loads(subprocess.check_output([*command, "train.py"], cwd=tmp_path))["runs"]
     built_at = [loader["built_at"] for loader in run["loaders"]]
     assert built_at == ["train.py:2 (from train.py:3)", "train.py:2 (from train.py:4)"]
+
+
+@pytest.mark.parametrize(("limit", "looks"), [(None, [1, 0, 1, 0]), ("1G", [1, 1, 1, 1])])
+def test_cells_share_a_sound_second_epoch_unless_there_is_a_limit(limit, looks):
+    cells = {"start": "fork,spawn", "prefetch": "1,2", "shm": limit}
+    assert [len(each.looks) for each in pytest_dataloader.check(range(8), **cells)] == looks

@@ -62,8 +62,7 @@ def compare_indexed(
         return
     reference = _run_reference(real, later, extra_runs)
     expected = list(ledger.rows_of(reference, len(epochs)))
-    if epochs == [0]:
-        extra_runs.known.update(_by_index(reference, expected))
+    extra_runs.known.update(_by_index(reference, epochs, expected))
     yield stale.check(real, reference, extra_runs)
     suspects = _suspect_generators(real)
     if _may_repeat_draws(real, reference, suspects):
@@ -167,17 +166,27 @@ def _unless_mutated(
     return found
 
 
-def _by_index(trace: Trace, later: Iterable[Row]) -> dict[str, int]:
-    samples = evidence.by_index(trace, 0) | {repr(row.index): row for row in later}
-    return {index: ledger.BY_EVERY_FIELD.key(sample) for index, sample in samples.items()}
+def _by_index(trace: Trace, epochs: list[int], later: Iterable[Row]) -> dict[str, int]:
+    """A run of two epochs is told its epochs, so it shares nothing with a run of one."""
+    read = {epoch: evidence.by_index(trace, epoch) for epoch in epochs}
+    read[epochs[-1]] |= {repr(row.index): row for row in later}
+    return {
+        f"{epoch} of {epochs}: {index}": ledger.BY_EVERY_FIELD.key(sample)
+        for epoch, samples in read.items()
+        for index, sample in samples.items()
+    }
 
 
 def _matches_an_earlier_cell(
     real: Trace, later: list[list[Row]], extra_runs: evidence.ExtraRuns
 ) -> bool:
-    if evidence.epochs_of(real) != [0] or evidence.moved(real):
+    epochs = evidence.epochs_of(real)
+    # What a persistent worker has missed may show only in what `collate_fn` makes.
+    if real.has(Attributes) and real.loader.persistent:
         return False
-    return _by_index(real, itertools.chain(*later)).items() <= extra_runs.known.items()
+    if any(evidence.moved(real, epoch) for epoch in epochs):
+        return False
+    return _by_index(real, epochs, itertools.chain(*later)).items() <= extra_runs.known.items()
 
 
 def _run_reference(real: Trace, later: list[list[Row]], extra_runs: evidence.ExtraRuns) -> Trace:
