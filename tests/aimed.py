@@ -24,7 +24,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from loaders import MIB, Blocks, Numbers, share
+from loaders import MIB, Blocks, Numbers
 from torch.utils.data import DataLoader, get_worker_info
 
 
@@ -242,13 +242,13 @@ def sampler_that_its_length_uses_up():
     return loader(Numbers(), sampler=CountedByDraining())
 
 
-def fail_at_exit():
+def fail_at_exit(worker_id):
     """torch sees a death only while it waits for another worker, so the first one is slow."""
-    time.sleep(3) if share()[0] == 0 else os.abort()
+    time.sleep(3) if worker_id == 0 else os.abort()
 
 
 def register_exit_handler(worker_id):
-    atexit.register(fail_at_exit)
+    atexit.register(fail_at_exit, worker_id)
 
 
 @aimed(spawn="worker-crash")

@@ -57,6 +57,7 @@ def record(run):
     with contextlib.ExitStack() as stack:
         extra_runs = stack.enter_context(noting_extra_runs())
         stack.enter_context(mock.patch.object(Looks, "sightings", return_value=[]))
+        stack.enter_context(mock.patch(f"{examine.__module__}._is_in_doubt", return_value=False))
         if not run.watches_fetches:
             stack.enter_context(mock.patch.object(torch_internals, "_KIND", None))
         examined = examine(job, cell, settings, Caller(relay_output=False))

@@ -126,10 +126,12 @@ class Closes(IterableDataset):
         self.close = close
 
     def __iter__(self):
+        # Recent releases of torch have forgotten the worker by the time that this is closed.
+        in_worker = get_worker_info() is not None
         try:
             yield from range(100)
         finally:
-            if get_worker_info():
+            if in_worker:
                 self.close()
 
 

@@ -112,8 +112,8 @@ def test_a_black_box_is_scanned_by_batch():
     assert (bad.index, bad.code) == (5, "dataset-error")
 
 
-def skipped_cells(source, **settings):
-    results = pytest_dataloader.check(source, epochs=1, resume="off", **settings)
+def skipped_cells(source, start="main,fork,spawn", **settings):
+    results = pytest_dataloader.check(source, start=start, epochs=1, resume="off", **settings)
     return {each.cell.id: each.skipped for each in results if each.skipped}
 
 

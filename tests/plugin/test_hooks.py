@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-FILES = dict(re.findall(r'```python title="(.+?)"\n(.*?)```', MANUAL, re.DOTALL))
+CHECKS = MANUAL.partition("## What a check is given")[0]
+FILES = dict(re.findall(r'```python title="(.+?)"\n(.*?)```', CHECKS, re.DOTALL))
 ADAPT, ADVISE = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 
 

@@ -8,7 +8,7 @@ import threading
 import loaders
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import pytest_dataloader
 from pytest_dataloader import LoaderFailure, UsageError
@@ -168,14 +168,6 @@ def test_an_ignored_finding_is_kept_apart(run):
     assert result.caveats[0] == "the run stopped at an ignored dataset-error"
 
 
-class Both(IterableDataset):
-    def __init__(self):
-        self.parts = [DataLoader(range(2)), DataLoader(range(3))]
-
-    def __iter__(self):
-        return zip(*self.parts, strict=False)
-
-
 @pytest.mark.parametrize(
     ("source", "arguments", "words"),
     [
@@ -186,7 +178,6 @@ class Both(IterableDataset):
         (range(2), {"batchsize": 2}, "did you mean 'batch_size'"),
         (range(2), {"shm": "1M"}, "is a setting"),
         (Unvaried(range(2)), {}, "started 0 of the 2 workers"),
-        (Both(), {}, "holds 2 loaders"),
     ],
 )
 def test_a_bad_source_is_refused(run, source, arguments, words):

@@ -14,6 +14,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 from pytest_dataloader import UsageError
 from pytest_dataloader.features.script import confinement, scratch
@@ -234,7 +235,10 @@ def test_keep_lets_it_write(dl, machine):
     "writing",
     [
         "torch.save(1, 'large.pt')",
-        "torch.jit.script(torch.nn.ReLU()).save('large.pt')",
+        pytest.param(
+            "torch.jit.script(torch.nn.ReLU()).save('large.pt')",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
+        ),
         "torch.save(1, 'link/old.pt')",
         "torch.save(1, sys.argv[1].removeprefix('--to='))",
         "torch.save(1, '../third/old.pt')",

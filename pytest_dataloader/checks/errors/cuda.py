@@ -14,7 +14,10 @@ from pytest_dataloader.protocol.faults import CudaSimulated, CudaUse
 
 _FORKED_CUDA = "Cannot re-initialize CUDA in forked|CUDA error: initialization error"
 #: A machine with no GPU refuses in these words a call that is not simulated.
-_NO_CUDA = "without ATen_cuda library|Found no NVIDIA driver|No CUDA GPUs are available"
+_NO_CUDA = (
+    "without ATen_cuda library|Found no NVIDIA driver|No CUDA GPUs are available"
+    "|CUDA driver version is insufficient"
+)
 #: Most batches are a list or a dict, and those have no `to`.
 _TO_DEVICE = """\
 def to_device(batch, device="cuda"):

@@ -110,8 +110,6 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if name == "pin_memory":
             return _copy_as_pinning_does(args[0])
-        if name == "record_stream":
-            return None
         if pins:
             kwargs = {**kwargs, "pin_memory": False}
         if to_gpu:

@@ -91,6 +91,7 @@ _USES: dict[str, object] = {
     "cuda.default_stream": _DEFAULT_STREAM,
     "cuda.set_stream": None,
     "cuda.get_rng_state": _RNG_STATE,
+    "cuda.get_rng_state_all": lambda: [_RNG_STATE()],
     "cuda.initial_seed": 0,
     "cuda.ipc_collect": None,
     "cuda.reset_peak_memory_stats": None,
@@ -134,6 +135,8 @@ def install(note_use: Callable[[], None], claim_presence: bool) -> None:
     _make_instead(torch.cuda.Event, _Event, lambda: None)
     for name in ("__enter__", "__exit__"):
         patches.wrap(torch.cuda.device, name, lambda *_, **__: None)
+    # torch would refuse a simulated stream as an argument.
+    patches.wrap(torch.Tensor, "record_stream", lambda *_, **__: None)
     if claim_presence:
         for path, answer in _PRESENCE.items():
             _stand_in(path, answer, None)
