@@ -49,6 +49,11 @@ def test_a_black_box_that_hangs(find):
     assert "in hangs_at_5" in find("hang", Pooled(hangs_at_5), settings={"stall": 1}).text
 
 
+def test_an_earlier_tests_openmp_does_not_hang_a_black_boxs_forks(run):
+    torch.ones(2**22).add_(1)
+    assert run(Pooled(megabyte), settings={"stall": 5}).ok
+
+
 def test_a_cut_is_no_crash(run):
     assert run(Pooled(), settings={"batches": 3, "epochs": 2}).findings == []
 

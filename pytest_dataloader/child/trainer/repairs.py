@@ -25,7 +25,7 @@ import torch
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.compat import process_state, torch_internals
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects import foreign, sources
 from pytest_dataloader.objects.graph import is_a, is_tensor, walk
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.system import descriptors, openmp
@@ -142,7 +142,10 @@ def take_over_objects(source: Any, built_in_test: bool) -> None:
         reporter.roots = {"dataset": sources.dataset_of(source)}
         _own_shared_tensors(reporter.roots, has_helpers)
         # Building the objects may be what started the pool, and training would then have it.
-        if openmp.was_used:
+        # But the forks of a loader that is not torch's keep all their threads, and would hang for
+        # what an earlier test has done.
+        is_foreign = foreign.is_black_box(source) and not sources.inner_loaders(source)
+        if openmp.was_used and not is_foreign:
             openmp.start_pool()
 
 

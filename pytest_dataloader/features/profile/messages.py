@@ -47,6 +47,8 @@ class Breakdown:
     #: The largest batch, and what a bare copy of that many bytes into shared memory takes.
     batch_bytes: int = 0
     bare_copy: float = 0.0
+    #: The least time in which a batch of that size was collated and sent. Load adds to the others.
+    quickest_move: float = 0.0
     threads: int = 1
     lines: list[Line] = field(default_factory=list)
     typical_sample: float = 0.0

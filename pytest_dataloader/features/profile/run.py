@@ -193,7 +193,7 @@ def _name_bottleneck(timings: Timings, sums: Breakdown, split: Split) -> tuple[s
     if longest == split.fetch:
         return _of_fetching(sums)
     # In a worker, torch's collate stacks straight into shared memory, so that copy is in either.
-    if 2 * sums.bare_copy > moving:
+    if 2 * sums.bare_copy > min(moving, sums.quickest_move):
         size = show_size(sums.batch_bytes)
         return "large-batches", f"copying batches of {size} between processes"
     if split.collate > split.transfer:

@@ -104,16 +104,24 @@ class Timekeeper:
             samples = self._timed_fetch(taken[0], stream) if taken else []
             if not samples:
                 return
+            moved_before = self._sums.collate + self._sums.transfer
             with self._timing("collate"):
                 batch = self._loader.collate_fn(samples if self._is_batched else samples[0])
             self._others_computing += time.process_time() - time.thread_time() - others_before
-            self._sums.batch_bytes = max(self._sums.batch_bytes, structure.nbytes(batch))
+            size = structure.nbytes(batch)
             with self._timing("transfer"):
                 pickle.loads(ForkingPickler.dumps(batch))
                 del batch
+            self._note_move(size, self._sums.collate + self._sums.transfer - moved_before)
             self._sums.batches += 1
             self._tick()
             yield
+
+    def _note_move(self, size: int, seconds: float) -> None:
+        sums = self._sums
+        is_quicker = size == sums.batch_bytes and seconds < sums.quickest_move
+        if size > sums.batch_bytes or is_quicker or not sums.batches:
+            sums.batch_bytes, sums.quickest_move = size, seconds
 
     def _timed_fetch(self, request: Request, stream: Iterator[Any] | None) -> Any:
         began, computed, slept = time.perf_counter(), time.thread_time(), _sleeps()
