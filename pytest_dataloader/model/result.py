@@ -111,6 +111,8 @@ class Finding:
     #: The sampler's request for the batch at fault.
     _request: Any = field(default=None, repr=False)
     _place: Place | None = field(default=None, repr=False)
+    #: For a fault that a comparison found: the number of its loader, which may not be the last.
+    _loader: int | None = field(default=None, repr=False)
     #: A dead process's exit code.
     _status: int | None = field(default=None, repr=False)
     #: The sample's field that shows a silent fault.

@@ -96,6 +96,7 @@ def silent_faults(
             if in_script and found.code == "frozen-randomness" and found._may_be_meant:
                 caveats.append(found.first_line)
                 continue
+            found._loader = part.current
             causes.explain(found, job, part, caller, silent_faults)
             _add_hidden_error(found, part, extra_runs)
             scope.say_scope(found, part)

@@ -229,3 +229,21 @@ def test_an_endless_loader_shuffles_one_epoch_behind_and_the_fix_works():
 
     assert orders(Endless) == (["frozen-shuffle"], True)
     assert orders(DataLoader, persistent_workers=True) == ([], False)
+
+
+@pytest.mark.slow
+def test_a_reproducer_is_of_the_held_loader_that_is_at_fault(project):
+    project.tests("""
+        class Both:
+            def __init__(self):
+                self.faulty = DataLoader(Stream(sharded=False), num_workers=2)
+                self.sound = DataLoader(range(200), num_workers=2)
+
+            def __iter__(self):
+                return zip(self.faulty, self.sound)
+
+        def test_it(dl):
+            dl.check(Both)
+    """)
+    project.pytest("--dl-start=fork", "--dl-repro=repro", "--dl-repro-budget=1")
+    assert project.runs[0]["findings"][0]["reproducer"]["verified"]

@@ -126,6 +126,8 @@ def _regrouped(pairs: list[tuple[int, Request]]) -> tuple[Request, ...]:
 class Reducer:
     def __init__(self, examined: Examined, found: Finding, caller: Caller) -> None:
         self._trace, self._found, self._caller = examined.trace, found, caller
+        if found._loader is not None and not examined.job.script:
+            self._trace = replace(self._trace, current=found._loader)
         self._settings = _trial_settings(self._trace, found)
         self._deadline = time.monotonic() + self._settings.repro_budget
         #: Whether each case that was tried has the fault, by the case's repr.
