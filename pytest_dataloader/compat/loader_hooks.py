@@ -31,6 +31,26 @@ def hooked(name: str, around: Around) -> contextlib.AbstractContextManager[None]
     return patches.hooked_below(DataLoader, name, hook, with_base=True)
 
 
+class IteratorStandIn:
+    """What a hook of `__iter__` returns in place of the real iterator, to see each batch."""
+
+    _real: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries ask `isinstance` whether an iterator has workers to shut down."""
+        return type(self._real)
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
 def load_in_process(loader: Any) -> None:
     torch_internals.set_options(
         loader,

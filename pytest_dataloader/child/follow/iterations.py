@@ -22,6 +22,7 @@ from pytest_dataloader.child.follow.loaders import (
     ScriptPass,
     SeenLoader,
 )
+from pytest_dataloader.compat.loader_hooks import IteratorStandIn
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.model.settings import Settings
@@ -39,7 +40,7 @@ class _EpochCut(StopIteration):
     """Ends an epoch after `batches`."""
 
 
-class _Iterator:
+class _Iterator(IteratorStandIn):
     """Stands in for the loader's iterator, to pace the script and to end its epochs."""
 
     def __init__(
@@ -56,19 +57,8 @@ class _Iterator:
         self._is_open, self._was_cut = True, False
         account.open_passes += 1
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Libraries ask `isinstance` whether an iterator has workers to shut down."""
-        return type(self._real)
-
-    def __iter__(self) -> _Iterator:
-        return self
-
     def __len__(self) -> int:
         return self._runner.shortened(len(self._real))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
 
     def __del__(self) -> None:
         if self._is_open:

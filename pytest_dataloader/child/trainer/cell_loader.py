@@ -285,8 +285,9 @@ def is_endless(outer: Any, loader: Any) -> bool:
 def restart_kept_iterators(outer: Any, loader: Any) -> None:
     """Replaces each iterator that the loader or its wrapper holds as an attribute."""
     for holder in (loader,) if outer is loader else (loader, outer):
+        kept = _kept_iterators(holder)
         for name, value in attributes(holder).items():
-            if name in _kept_iterators(holder):
+            if name in kept:
                 retire(value)
                 again = DataLoader.__iter__(loader) if holder is loader else iter(loader)
                 object.__setattr__(holder, name, again)

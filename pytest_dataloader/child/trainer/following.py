@@ -57,11 +57,10 @@ class HeldLoaders:
         """A host may build its loader anew for each epoch, over the same dataset."""
         inners = [each.inner for each in self.known]
         same = [n for n, own in enumerate(inners) if own is loader]
-        for position in same or [
-            n for n, own in enumerate(inners) if own.dataset is loader.dataset
-        ]:
-            self.known[position] = replace(self.known[position], outer=loader, inner=loader)
-            return position
+        same = same or [n for n, own in enumerate(inners) if own.dataset is loader.dataset]
+        if same:
+            self.known[same[0]] = replace(self.known[same[0]], outer=loader, inner=loader)
+            return same[0]
         self._add(loader, None)
         return len(self.known) - 1
 
@@ -156,25 +155,11 @@ class Follower:
                 reporter.emit(Turned(self._number))
 
 
-class _Followed:
+class _Followed(loader_hooks.IteratorStandIn):
     """Stands in for a held loader's iterator."""
 
     def __init__(self, real: Any, one_pass: PacedPass, follower: Follower) -> None:
         self._real, self._pass, self._follower = real, one_pass, follower
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Libraries ask `isinstance` whether an iterator has workers to shut down."""
-        return type(self._real)
-
-    def __iter__(self) -> _Followed:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._real)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
 
     def __del__(self) -> None:
         if self._pass.is_open:
