@@ -69,7 +69,7 @@ def judge(pipeline):
     is_right = verdict(pipeline) == CODES[pipeline.fault]
     outcomes["faulty" if pipeline.fault else "healthy", is_right] += 1
     if not is_right:
-        print(pipeline, file=sys.stderr)
+        print(pipeline, "gave", verdict(pipeline))
 
 judge()
 print(*(outcomes[kind, is_right] for kind in ("faulty", "healthy") for is_right in (True, False)))
@@ -105,6 +105,8 @@ def pipelines() -> Lines:
     """It takes most of an hour, so DRAWS may ask for fewer."""
     draws = os.environ.get("DRAWS", "2000")
     printed = python("-c", _PIPELINES, draws, PYTHONPATH=str(ROOT / "tests"))
-    found, missed, passed, false_alarms = map(int, printed.split()[-4:])
+    *wrong, counts = printed.splitlines()
+    yield from ((line, False) for line in dict.fromkeys(wrong))
+    found, missed, passed, false_alarms = map(int, counts.split())
     text = f"{found} faults found, {missed} missed; {passed} passed, {false_alarms} false alarms"
     yield text, not (missed or false_alarms)
