@@ -6,6 +6,7 @@ None of this calls the source, so the controller may use it as well as the train
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import re
@@ -38,6 +39,7 @@ _COUNTABLE = (
     tuple,
     range,
 )
+_SAMPLERS = ("batch_sampler", "batch_sampler.sampler", "sampler")
 _DEEPEST = 4
 #: A whole word of a loader's name, with an ending as in `valset`, `testloader` or `val2017`.
 _ENDING = r"(s|set|data|loader|dataloader|dl)?\d*"
@@ -172,6 +174,15 @@ def asks_for_length(loader: Any) -> bool:
 def has_state(loader: Any) -> bool:
     """Asks only its class, so that none of the user's code runs."""
     return all(hasattr(type(loader), name) for name in ("state_dict", "load_state_dict"))
+
+
+def sampler_with_state(outer: Any, inner: Any) -> str | None:
+    """Its path in the loader, if what the loop iterates has no state of its own."""
+    for path in () if has_state(outer) else _SAMPLERS:
+        with contextlib.suppress(AttributeError):
+            if has_state(functools.reduce(object.__getattribute__, path.split("."), inner)):
+                return path
+    return None
 
 
 def stateless_class(loader: Any) -> str | None:

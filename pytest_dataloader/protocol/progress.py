@@ -117,6 +117,8 @@ class LoaderInfo:
     stateless: str | None = None
     #: The class of what the loop iterates has `state_dict` and `load_state_dict`.
     has_state: bool = False
+    #: If only a sampler has them: its path in the loader.
+    sampler_with_state: str | None = None
     #: It keeps one iterator for all its epochs, so its workers never learn that an epoch has ended.
     is_endless: bool = False
     #: False if torch hands over the workers' batches as they come.
@@ -140,6 +142,11 @@ class LoaderInfo:
     def any_workers(self) -> int:
         """Its workers, be they torch's or of its own making."""
         return self.foreign.workers if self.foreign else self.workers
+
+    @property
+    def state_holder(self) -> str:
+        """The expression for the object whose state a checkpoint holds."""
+        return f"loader.{self.sampler_with_state}" if self.sampler_with_state else "loader"
 
     @property
     def prefetched(self) -> int:

@@ -31,6 +31,7 @@ from resumable import (
 )
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler, random_split
 
+import pytest_dataloader
 from pytest_dataloader import UsageError
 from pytest_dataloader.model.codes import COMPARED
 from pytest_dataloader.model.settings import Settings
@@ -291,7 +292,26 @@ def test_the_fix_for_a_restart_works(run, find, editor):
     assert not result.caveats
 
 
+def with_state_in_its_sampler():
+    return DataLoader(Table(), batch_size=4, sampler=Shuffler())
+
+
+def test_a_state_that_only_the_sampler_holds_is_resumed(run, find):
+    assert run(with_state_in_its_sampler, "main", settings()).caveats == []
+    found = find("resume-mismatch", with_state_in_its_sampler, "fork", settings())
+    assert "skips 16 samples" in found.headline and "runs ahead" in found.fixes[0]
+    assert "loader.batch_sampler.sampler was saved" in found.text
+
+
+def test_nothing_says_that_training_saves_such_a_state_so_the_look_fails_no_test():
+    alone, forked = pytest_dataloader.check(with_state_in_its_sampler, start="main,fork", epochs=1)
+    assert (alone.looks, alone.caveats) == (["resume"], [])
+    (caveat,) = forked.caveats
+    assert "resume-mismatch" in caveat and "skips 16 samples" in caveat
+
+
 REPRODUCED = {
+    "sampler": ("DataLoader(Table(), 4, sampler=Shuffler())", "fork", []),
     "stream": ("stateful(Stream(off_by=-1))", "fork", []),
     "prefetch": ("AsksItsSampler(Table(), batch_size=4, sampler=Shuffler())", "fork", []),
     "shuffle": ("Skipping(Table(with_noise), shuffle=True)", "main", []),

@@ -181,11 +181,9 @@ class Builder:
         cell_loader = self._started_early.get(number) or CellLoader(
             loader.inner, number, owns_workers="dataset" in loader.holder
         )
+        cell_loader.describe_state(loader.outer)
         feed = samplers.feed_of(loader.outer, loader.inner)
         info = replace(cell_loader.info, label=loader.label, stage=loader.stage, feed=feed)
-        info = replace(info, has_state=sources.has_state(loader.outer))
-        if self._plan.settings.resume:
-            info = replace(info, stateless=sources.stateless_class(loader.outer))
         info = replace(info, is_endless=kept_iterators.is_endless(loader.outer, loader.inner))
         if self._plan.settings.world_size > 1 or self._plan.settings.resume or info.is_endless:
             info = replace(info, sampling=samplers.sampling_of(loader))

@@ -92,6 +92,7 @@ class CellLoader:
             # torch's advice would be about a number that the user did not choose.
             warnings.filterwarnings("ignore", "This DataLoader will create")
         self.info = replace(self._describe(number, workers, own_workers), owns_workers=owns_workers)
+        self.describe_state(loader)
         self._add_taps()
         if self._plan.record:
             self._note_generators()
@@ -126,13 +127,24 @@ class CellLoader:
             has_init=loader.worker_init_fn is not None,
             built_at=built_at(loader),
             built_from=tuple(Frame(*frame) for frame in building_stack(loader)[:-1]),
-            has_state=sources.has_state(loader),
             custom_collate=loader.collate_fn not in (default_collate, default_convert),
             held=self._plan.settings.held,
-            stateless=sources.stateless_class(loader) if self._plan.settings.resume else None,
             in_order=vars(loader).get("in_order", True),
             feed=samplers.feed_of(loader, loader),
             may_hide_errors=is_own_run and handlers.may_hide_errors({"dataset": loader.dataset}),
+        )
+
+    def describe_state(self, outer: Any) -> None:
+        """`outer` is what the loop iterates. Only under `resume` is the object itself asked."""
+        is_asked = bool(self._plan.settings.resume)
+        stateless = sources.stateless_class(outer) if is_asked else None
+        passes_calls_on = is_asked and not stateless
+        sampler = None if passes_calls_on else sources.sampler_with_state(outer, self.loader)
+        self.info = replace(
+            self.info,
+            has_state=sources.has_state(outer),
+            sampler_with_state=sampler,
+            stateless=None if sampler else stateless,
         )
 
     def _add_taps(self) -> None:

@@ -50,7 +50,8 @@ def pytest_dataloader_checks() -> list[ComparingCheck]:
 
 
 def _may_look(real: Trace) -> bool:
-    return "resume" in real.plan.settings.unset and real.loader.has_state
+    has_state = real.loader.has_state or bool(real.loader.sampler_with_state)
+    return "resume" in real.plan.settings.unset and has_state
 
 
 def _look(real: Trace, extra_runs: ExtraRuns, notes: list[str]) -> Finding | None:
@@ -68,6 +69,10 @@ def _look(real: Trace, extra_runs: ExtraRuns, notes: list[str]) -> Finding | Non
         return None
     extra_runs.looks.append("resume")
     found = _judge(real, extra_runs, runs, {after: stop}, notes)
+    if found and real.loader.sampler_with_state:
+        # Training may never save it within an epoch, or may accept losing what was prefetched.
+        notes.append(f"from {real.loader.state_holder}'s state, {found.first_line}")
+        return None
     if found:
         found.notes.append(text.unasked("Resuming", "resume=off"))
     return found
@@ -97,7 +102,7 @@ def _require_state(real: Trace) -> None:
         raise UsageError(
             f"resume needs a loader with state_dict() and load_state_dict(), which "
             f"{real.loader.stateless} lacks: use torchdata's StatefulDataLoader, or give the two "
-            "methods to the object that the source returns"
+            "methods to its sampler or to the object that the source returns"
         )
 
 

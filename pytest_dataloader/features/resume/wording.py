@@ -67,6 +67,8 @@ class Wording:
         found = text.finding(
             "resume-mismatch", self._real, sentence, *parts, _stop=self._stop, **facts
         )
+        if (loader := self._real.loader).sampler_with_state:
+            found.evidence.append(f"The loader has no state, so {loader.state_holder} was saved.")
         if self._division != AS_SAVED:
             found.fixes = [FOR_OTHER_NUMBERS]
             found._no_script = "a script resumes only with the workers and ranks that saved"

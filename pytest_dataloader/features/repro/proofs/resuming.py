@@ -28,21 +28,22 @@ def proofs_of(found: Finding, trace: Trace, case: Case) -> Iterator[Proof]:
     """The best comes first."""
     assert found._stop
     stop, batched = found._stop, trace.loader.batched
+    running = functools.partial(_running, trace.loader.state_holder, stop, case)
     if found._error:
         name = re.escape(found._error.type.rpartition(".")[2])
-        yield replace(_running(Proof(keeps="None"), stop, case, stop[0]), signs=[rf"{name}\b"])
+        yield replace(running(Proof(keeps="None"), stop[0]), signs=[rf"{name}\b"])
     elif found.basis == "observed":
         ends = [r"DataLoader timed out|Timeout \(|DataLoader worker .* (killed|exited)"]
-        yield replace(_running(Proof(keeps="None", timeout=True), stop, case, stop[0]), signs=ends)
+        yield replace(running(Proof(keeps="None", timeout=True), stop[0]), signs=ends)
     elif found._field:
         # A resumed epoch that is cut short has read further than the unbroken one.
         same = "resumed[: len(unbroken)] == unbroken" if case.batches else "resumed == unbroken"
         for reading in _readings(found._field, trace):
-            proof = _running(reading, stop, case, stop[0])
+            proof = running(reading, stop[0])
             yield proof.asserting(same, "the resumed run gives other data")
     else:
         counting = Proof(keeps="batch", peek=f"return {'len(samples)' if batched else 1}")
-        proof = _running(counting, stop, case, min(stop[0] + 1, case.epochs - 1))
+        proof = running(counting, min(stop[0] + 1, case.epochs - 1))
         same = f"sum(resumed) {'>=' if case.batches else '=='} sum(unbroken)"
         yield proof.asserting(same, "the resumed run has another length")
 
@@ -59,14 +60,17 @@ def _readings(field: str, trace: Trace) -> Iterator[Proof]:
         yield silent.reading_of(field, trace.loader.batched)
 
 
-def _running(reading: Proof, stop: tuple[int, int], case: Case, last_epoch: int) -> Proof:
-    loop = functools.partial(_loop, reading.keeps, stop, case, last_epoch)
+def _running(
+    holder: str, stop: tuple[int, int], case: Case, reading: Proof, last_epoch: int
+) -> Proof:
+    loop = functools.partial(_loop, holder, reading.keeps, stop, case, last_epoch)
     return replace(
         reading, body=list(_BOTH_RUNS), imports={"import pickle", "import time"}, resuming=loop
     )
 
 
 def _loop(
+    holder: str,
     keeps: str | None,
     stop: tuple[int, int],
     case: Case,
@@ -84,7 +88,7 @@ def _loop(
         f"        rest.append({keeps})",
         f"    elif {at_the_stop}:",
         "        time.sleep(0.5)  # a training step, in which the workers go on",
-        "        checkpoint = pickle.dumps(loader.state_dict())",
+        f"        checkpoint = pickle.dumps({holder}.state_dict())",
     ]
     if has_epochs:
         first = f"{epoch} if checkpoint else 0, " if epoch else ""
@@ -96,7 +100,7 @@ def _loop(
         "if checkpoint:",
         "    # A resumed run has not drawn the random numbers that the first one had.",
         *layout.indented(seeding),
-        "    loader.load_state_dict(pickle.loads(checkpoint))",
+        f"    {holder}.load_state_dict(pickle.loads(checkpoint))",
         "rest = []",
         *loop,
         "return checkpoint, rest",

@@ -7,6 +7,7 @@ it may alias live objects. It is loaded before `before_epoch` is called for the 
 from __future__ import annotations
 
 import io
+import operator
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ class ResumingLoop:
     def __init__(self, job: Job, pacer: Pacer, loader: Loader, cell_loader: CellLoader) -> None:
         self._pacer, self._loader, self._cell_loader = pacer, loader, cell_loader
         self._outer = loader.outer
+        path = cell_loader.info.sampler_with_state
+        self._holder = operator.attrgetter(path)(loader.inner) if path else loader.outer
         self._callbacks = Callbacks(job)
         self._reporter = current_reporter()
         self._program = self._reporter.plan.replay
@@ -63,7 +66,7 @@ class ResumingLoop:
             if self._program.seed is not None:
                 generators.seed_globals(self._program.seed)
             state = self._program.states[self._reporter.setup.rank]
-            self._outer.load_state_dict(torch.load(io.BytesIO(state), weights_only=False))
+            self._holder.load_state_dict(torch.load(io.BytesIO(state), weights_only=False))
 
     def _iterate(self, epoch: int, done: int) -> None:
         paced = PacedPass(self._pacer, self._cell_loader, epoch)
@@ -93,14 +96,15 @@ class ResumingLoop:
 
     def _save(self, stop: SavePoint) -> Saved:
         try:
-            state = self._outer.state_dict()
+            state = self._holder.state_dict()
         except Exception as error:
             return Saved(stop, error=describe(error))
         file = io.BytesIO()
         try:
             torch.save(state, file)
         except Exception as error:
-            culprits = pickles.find_culprits({"loader.state_dict()": state}, error)
+            name = f"{self._cell_loader.info.state_holder}.state_dict()"
+            culprits = pickles.find_culprits({name: state}, error)
             return Saved(stop, error=describe(error), culprits=culprits)
         return Saved(stop, file.getvalue(), is_refused=_is_refused(file.getvalue()))
 
