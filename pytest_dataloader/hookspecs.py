@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from pytest_dataloader.model.adapter import Adapter
     from pytest_dataloader.model.result import Finding
 
-NAMES = ("pytest_dataloader_checks", "pytest_dataloader_adapt", "pytest_dataloader_advise")
+#: The hooks that a trainer calls, and all of them.
+IN_TRAINER = ("pytest_dataloader_adapt", "pytest_dataloader_loader_classes")
+NAMES = ("pytest_dataloader_checks", "pytest_dataloader_advise", *IN_TRAINER)
 #: Every module in these is a plugin, as pytest's own features are.
 _OWN_PLUGINS = ("checks", "libraries", "features.resume.check", "features.script.ranks")
 # pytest knows its hooks by this name, and so can take these as they are.
@@ -52,6 +54,16 @@ def pytest_dataloader_adapt(
     the object, such as `train_loader` or `val_dataloader()`. Several mappings are stages. The
     trainer asks for a stage only when it has finished the one before, so they can be built late.
     """
+
+
+@_spec
+def pytest_dataloader_loader_classes() -> Iterable[str]:
+    """Names classes of loader that are not torch's, each as `module:Class`.
+
+    A script, a watched command and an audited test hand us no loader, so theirs are noticed where
+    an object of such a class is iterated. The module is not imported for this.
+    """
+    raise NotImplementedError
 
 
 @_spec

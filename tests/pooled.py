@@ -45,3 +45,26 @@ class Pooled:
 def pytest_dataloader_adapt(source):
     if isinstance(source, Pooled):
         return Adapter(workers=source.workers, set_workers=lambda n: setattr(source, "workers", n))
+
+
+class Stepped(Pooled):
+    """Its iterator is an object with methods of its own."""
+
+    def __iter__(self):
+        return Steps(super().__iter__())
+
+
+class Steps:
+    def __init__(self, rows):
+        self.rows, self.given = rows, 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.given += 1
+        return next(self.rows)
+
+
+def pytest_dataloader_loader_classes():
+    return ["pooled:Pooled"]

@@ -14,7 +14,7 @@ import itertools
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 __tracebackhide__ = True
@@ -60,13 +60,19 @@ def wrap(owner: Any, name: str, around: Around) -> contextlib.ExitStack:
 
 
 @contextlib.contextmanager
-def hooked_below(base: type, name: str, around: Around, with_base: bool = False) -> Iterator[None]:
-    """Wraps a method in the subclasses of `base`, also in those that are defined later."""
+def hooked_below(
+    base: type, name: str, around: Around, with_base: bool = False, package: str | None = None
+) -> Iterator[None]:
+    """Wraps a method in the subclasses of `base`, also in those that are defined later.
+
+    With `package`, the subclasses of any other are left alone.
+    """
     hooks: list[Any] = []
 
     def wrap(kind: type) -> None:
         real = inspect.getattr_static(kind, name, None)
-        if inspect.isfunction(real) and real not in hooks:
+        is_wanted = package in (None, kind.__module__.partition(".")[0])
+        if is_wanted and inspect.isfunction(real) and real not in hooks:
             hooks.append(stand_in(real, around))
             undo.enter_context(replace(kind, name, hooks[-1]))
 
@@ -90,6 +96,43 @@ def _subclasses(kind: Any) -> Iterator[type]:
     for below in kind.__subclasses__():
         yield below
         yield from _subclasses(below)
+
+
+@contextlib.contextmanager
+def after_imports(modules: Collection[str], act: Callable[[str], object]) -> Iterator[None]:
+    """Calls `act` for each module that has been imported, and for the others as they are."""
+    for name in modules:
+        if name in sys.modules:
+            act(name)
+    finder: Any = _ImportListener(modules, act)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+
+
+class _ImportListener:
+    """An import finder that leaves the finding to those behind it."""
+
+    def __init__(self, modules: Collection[str], act: Callable[[str], object]) -> None:
+        self._modules, self._act = modules, act
+
+    def find_spec(self, name: str, *args: Any) -> Any:
+        if name not in self._modules:
+            return None
+        behind = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = (each for each in behind if hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, *args) for each in finders)), None)
+        if spec and spec.loader:
+
+            def execute(real: Callable[..., Any], /, module: Any) -> None:
+                undo.close()
+                real(module)
+                self._act(name)
+
+            undo = wrap(spec.loader, "exec_module", execute)
+        return spec
 
 
 def stand_in(real: Callable[..., Any], around: Around) -> Any:

@@ -9,6 +9,10 @@ from typing import Any
 from pytest_dataloader.model.adapter import Adapter
 
 
+def pytest_dataloader_loader_classes() -> list[str]:
+    return ["fastai.data.load:DataLoader"]
+
+
 def pytest_dataloader_adapt(source: Any) -> Adapter | dict[str, Any] | None:
     if (core := sys.modules.get("fastai.data.core")) and isinstance(source, core.DataLoaders):
         names = ["train", "valid", *(f"loaders[{n}]" for n in range(2, len(source.loaders)))]

@@ -13,6 +13,10 @@ from pytest_dataloader.objects.graph import is_a, walk
 _PACKAGE = "grain._src.python"
 
 
+def pytest_dataloader_loader_classes() -> list[str]:
+    return [f"{_PACKAGE}.data_loader:DataLoader", f"{_PACKAGE}.dataset.dataset:IterDataset"]
+
+
 def pytest_dataloader_adapt(source: Any) -> Adapter | None:
     loading = sys.modules.get(f"{_PACKAGE}.data_loader")
     if loading and isinstance(source, loading.DataLoader):

@@ -11,6 +11,10 @@ from pytest_dataloader.model.adapter import Adapter
 from pytest_dataloader.objects.graph import attributes, is_a, walk
 
 
+def pytest_dataloader_loader_classes() -> list[str]:
+    return ["torchdata.nodes.loader:Loader"]
+
+
 def pytest_dataloader_adapt(source: Any) -> Adapter | None:
     nodes = sys.modules.get("torchdata.nodes")
     if not (nodes and isinstance(source, nodes.Loader | nodes.BaseNode)):

@@ -14,19 +14,19 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from pytest_dataloader.compat.loader_hooks import hooked
+from pytest_dataloader.compat.loader_hooks import hooked, hooked_foreign
 from pytest_dataloader.model.origins import is_fetcher, origin_of
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.objects.exceptions import current_stack
+from pytest_dataloader.objects.foreign import Proxy
 from pytest_dataloader.objects.graph import attributes, is_a, qualified, walk
 from pytest_dataloader.objects.side_table import SideTable
 
 _stacks: SideTable[tuple[tuple[Any, ...], ...]] = SideTable()
 
 
-def noting_builders(
-    on_built: Callable[[Any], object] | None = None,
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def noting_builders(on_built: Callable[[Any], object] | None = None) -> Iterator[None]:
     """Notes the user's lines that build each new loader."""
 
     def build(loader: Any, initialise: Callable[[], None]) -> None:
@@ -39,11 +39,13 @@ def noting_builders(
         if on_built:
             on_built(loader)
 
-    return hooked("__init__", build)
+    with hooked("__init__", build), hooked_foreign("__init__", build):
+        yield
 
 
 def building_stack(loader: Any) -> tuple[tuple[Any, ...], ...]:
-    return _stacks.get(loader) or ()
+    source = loader.source if is_a(loader, Proxy) else loader
+    return _stacks.get(source) or ()
 
 
 def built_at(loader: Any) -> Frame | None:
@@ -83,9 +85,13 @@ def kind_of(loader: Any) -> str:
 
     Strings and tensors are left out: temporary paths and random data differ in every test.
     """
-    parts: list[object] = [built_at(loader), loader.batch_size, loader.num_workers]
-    names = ("dataset", "collate_fn", "worker_init_fn", "sampler")
-    for path, value in walk({name: getattr(loader, name) for name in names}):
+    parts: list[object] = [built_at(loader)]
+    roots = {"loader": loader}
+    if is_a(loader, DataLoader):
+        parts += [loader.batch_size, loader.num_workers]
+        names = ("dataset", "collate_fn", "worker_init_fn", "sampler")
+        roots = {name: getattr(loader, name) for name in names}
+    for path, value in walk(roots):
         if "pathlib" not in type(value).__module__ and not path.split(".")[-1].startswith("_"):
             own = attributes(value).items()
             numbers = [(k, v) for k, v in own if type(v) in (int, float, bool, type(None))]

@@ -8,14 +8,16 @@ on to the adapter.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from pytest_dataloader import hookspecs
+from pytest_dataloader.compat.loader_hooks import IteratorStandIn
 from pytest_dataloader.model.adapter import Adapter
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.origins import origin_of
@@ -28,11 +30,16 @@ HOOK = "pytest_dataloader_adapt"
 class Batches(IterableDataset):  # type: ignore[misc]
     def __init__(self, loader: Any) -> None:
         self.loader = loader
+        #: Is given the loader's own iterator for the next epoch.
+        self.on_start: Callable[[Any], object] | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        iterator = iter(self.loader)
+        tell, self.on_start = self.on_start, None
+        if tell:
+            tell(iterator)
         # Not `yield from`, which would close an iterator that the loader keeps for later epochs.
-        for batch in self.loader:  # noqa: UP028
-            yield batch
+        return (batch for batch in iterator)
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -54,6 +61,10 @@ class Proxy(DataLoader):  # type: ignore[misc]
         options = {"collate_fn": _as_it_is, "generator": torch.Generator()}
         super().__init__(Batches(iterable), batch_size=None, **options)
 
+    def let_go(self) -> None:
+        """For a proxy that only describes its loader, and must not keep that alive."""
+        self.source = self.dataset.loader = None
+
     def vary(self, workers: int | None, start: str | None) -> None:
         """None leaves the loader's own. It gets no workers unasked, since it may bear none."""
         adapter = self.adapter
@@ -63,6 +74,21 @@ class Proxy(DataLoader):  # type: ignore[misc]
                 self.workers = workers
             if adapter.set_start and start:
                 adapter.set_start(start)
+
+
+class ThroughProxy(IteratorStandIn):
+    """Stands in for a foreign loader's iterator in a script. Its batches come through a proxy."""
+
+    def __init__(self, source: Any) -> None:
+        proxy = Proxy(source, adapter_for(source))
+        proxy.dataset.on_start = functools.partial(setattr, self, "_real")
+        self._batches = iter(proxy)
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __bool__(self) -> bool:
+        return bool(self._real)
 
 
 def iterable_of(outer: Any, inner: Any) -> Any:

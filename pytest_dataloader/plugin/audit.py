@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
+from torch.utils.data import DataLoader
 
 from pytest_dataloader.checks import text
 from pytest_dataloader.compat import loader_hooks
@@ -20,6 +21,7 @@ from pytest_dataloader.model import changes
 from pytest_dataloader.model.cell import cells_of, why_unavailable
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.objects import builders, sources
+from pytest_dataloader.objects.graph import is_a
 from pytest_dataloader.plugin.item_runner import ItemRunner
 from pytest_dataloader.plugin.timeouts import outside_timeout
 from pytest_dataloader.protocol.job import Job
@@ -38,6 +40,7 @@ class Audit:
         hooks = contextlib.ExitStack()
         hooks.enter_context(builders.noting_builders())
         hooks.enter_context(loader_hooks.hooked("__iter__", self._iterate))
+        hooks.enter_context(loader_hooks.hooked_foreign("__iter__", self._iterate))
         config.add_cleanup(hooks.close)
 
     @pytest.hookimpl(wrapper=True)
@@ -51,7 +54,8 @@ class Audit:
     def _iterate(self, loader: Any, real: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
         # One that starts its workers as it is built is met again when it is whole.
-        if sources.is_loader(loader) and not builders.is_being_built(loader):
+        is_whole = sources.is_loader(loader) or not is_a(loader, DataLoader)
+        if is_whole and not builders.is_being_built(loader):
             self._check_if_new(loader)
         return real()
 

@@ -94,6 +94,7 @@ class ScriptHooks:
         yield loader_hooks.hooked("__len__", self._pass_to(Runner.length))
         # StatefulDataLoader.state_dict() starts the workers through this.
         yield loader_hooks.hooked("_get_iterator", self._pass_to(Runner.start_workers))
+        yield loader_hooks.hooked_foreign("__iter__", self._pass_to(Runner.iterate_foreign))
 
     def remove_loader_hooks(self) -> None:
         self._hooks.close()

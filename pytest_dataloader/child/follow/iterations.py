@@ -26,7 +26,7 @@ from pytest_dataloader.compat.loader_hooks import IteratorStandIn
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.objects import builders, sources
+from pytest_dataloader.objects import builders, foreign, sources
 from pytest_dataloader.objects.exceptions import current_stack, describe
 from pytest_dataloader.protocol import scripts
 from pytest_dataloader.protocol.channel import Channel
@@ -271,6 +271,10 @@ class Runner:
         is_whole = sources.length_of(loader) == self._limits.batches
         limit = None if is_whole else self._limits.batches
         return _Iterator(iterator, one_pass, seen, account, self, limit)
+
+    def iterate_foreign(self, loader: Any, real: Callable[[], Any]) -> Any:
+        """Each epoch gets a proxy of its own, since one that was kept would keep the loader."""
+        return real() if builders.is_fetching() else foreign.ThroughProxy(loader)
 
     def note_cut(self) -> None:
         self.has_interfered = True

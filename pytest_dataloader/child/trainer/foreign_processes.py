@@ -6,6 +6,7 @@ import multiprocessing
 import threading
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,9 @@ from pytest_dataloader.compat import child_processes
 from pytest_dataloader.model import changes
 from pytest_dataloader.objects.graph import is_a
 from pytest_dataloader.objects.pickles import find_culprits
+from pytest_dataloader.protocol.descendants import RUN
 from pytest_dataloader.protocol.progress import Phase
+from pytest_dataloader.system import environment
 
 
 @changes.tap(
@@ -58,10 +61,15 @@ class ForeignGroup(WorkerGroup):
             slot = self.reporter.channel.slot(setup.slot)
             # Nothing tells which batch it works on, so its faults go before those of the loop.
             slot.fetch = -1
+            # It may iterate a part of the loader, and is no trainer of the script for that.
+            in_script = environment.changed(RUN, "") if setup.in_script else nullcontext()
             try:
-                self._start_as(replace(setup, is_foreign=True), real, process, loader, None)
+                with in_script:
+                    self._start_as(replace(setup, is_foreign=True), real, process, loader, None)
             except Exception as error:
-                report_unsent(process, error, {"loader": loader.source})
+                # Pickling again runs the user's code, and a watched job may catch the error.
+                if not setup.plan.only_watches:
+                    report_unsent(process, error, {"loader": loader.source})
                 raise
 
     def _add_worker(self, process: Any, slot_number: int) -> None:

@@ -218,15 +218,19 @@ class PacedPass:
 
     def leave(self, cut_short: bool) -> None:
         """Is called just before the loop lets go of its iterator."""
-        if self.cell_loader.group:
-            self.cell_loader.group.end_epoch()
+        self._end_epoch()
         number = self.cell_loader.info.number
         for other in list(self._pacer.open_passes) if cut_short else ():
             if host_of(other.cell_loader.info.number) == number:
                 other.end(cut_short=True)
                 self._reporter.emit(Turned(number))
 
+    def _end_epoch(self) -> None:
+        if self.cell_loader.group:
+            self.cell_loader.group.end_epoch()
+
     def end(self, cut_short: bool) -> None:
+        self._end_epoch()
         self._become_current()
         self.report_moved_files()
         self._report_done(cut_short)
@@ -250,6 +254,8 @@ class PacedPass:
 
     def drop(self) -> None:
         """For a pass that its caller has left before the end."""
+        if self._reporter.is_of_this_process:
+            self._end_epoch()
         if self.batches and self._reporter is current_reporter():
             self._report_done(cut_short=False, dropped=True)
         self._let_go()

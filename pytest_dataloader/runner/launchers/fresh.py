@@ -71,8 +71,11 @@ def write_job(path: str, job: Job, setup: TrainerSetup) -> str:
 
 def _adapters() -> list[SimpleNamespace]:
     """The plugins' hooks that the trainer calls. A new interpreter has loaded no conftest."""
-    found = (getattr(plugin, "pytest_dataloader_adapt", None) for plugin in hookspecs.added)
-    return [SimpleNamespace(pytest_dataloader_adapt=adapt) for adapt in found if adapt]
+    own = (
+        {name: getattr(plugin, name) for name in hookspecs.IN_TRAINER if hasattr(plugin, name)}
+        for plugin in hookspecs.added
+    )
+    return [SimpleNamespace(**hooks) for hooks in own if hooks]
 
 
 def _preparation() -> dict[str, Any]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,9 +22,9 @@ from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer import worker_processes, workers
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
-from pytest_dataloader.compat import patches, torch_internals
+from pytest_dataloader.compat import loader_hooks, patches, torch_internals
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import builders, sources
+from pytest_dataloader.objects import builders, foreign, sources
 from pytest_dataloader.objects.exceptions import current_stack, describe
 from pytest_dataloader.objects.side_table import SideTable
 from pytest_dataloader.protocol.descendants import RUN
@@ -42,10 +43,11 @@ class WatchHooks(ScriptHooks):
         super().__init__(setup, WatchedTrainer)
 
     def _loader_hooks(self) -> Iterator[contextlib.AbstractContextManager[None]]:
-        return torch_internals.hooked_iterators(
+        yield from torch_internals.hooked_iterators(
             start=functools.partial(self._through, WatchedTrainer.start),
             take=functools.partial(self._through, WatchedTrainer.take),
         )
+        yield loader_hooks.hooked_foreign("__iter__", self._pass_to(WatchedTrainer.start_foreign))
 
     def _through(
         self, method: Callable[..., Any], real: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -79,6 +81,21 @@ class _WatchedPass(PacedPass):
         self.loader = None
         #: A call into its iterator is running, so a hook that fires now is that of a base class.
         self.is_busy = False
+        #: Nothing else keeps the proxy that describes a foreign loader.
+        self.proxy = cell_loader.loader if cell_loader.info.foreign else None
+
+    def reading(self, real: Callable[[], Any]) -> Any:
+        """A foreign loader has no fetcher that would tell of its reads."""
+        if self.proxy is None:
+            return real()
+        self._reporter.slot.enter(Phase.FETCH)
+        try:
+            return real()
+        except StopIteration:
+            raise
+        except Exception as error:
+            self._reporter.report(Phase.FETCH, error)
+            raise
 
     def _roots(self) -> dict[str, Any]:
         """An iterator may outlive its loader, so `WatchedTrainer` takes them from the iterator."""
@@ -97,8 +114,8 @@ class _WatchedPass(PacedPass):
     "Under `watch`, a command's trainers and workers get the taps, and no condition or "
     "experiment. torch's iterator classes are tapped, so the job keeps its own objects.",
     test="test_a_job_sees_the_same_with_and_without_watch",
-    blind_spot="A loader that uses none of torch's iterators is not seen. The last line counts "
-    "the batches that were.",
+    blind_spot="A loader that is neither torch's nor of a class that a plugin names is not seen. "
+    "The last line counts the batches that were.",
 )
 class WatchedTrainer:
     #: Nothing is ever cut.
@@ -119,6 +136,7 @@ class WatchedTrainer:
         )
         #: What the trainer was doing when its last call into torch raised, if that did.
         self._failed_in: int | None = None
+        self._tapped_iterators: set[type] = set()
 
     def runner(self, script_hooks: ScriptHooks) -> WatchedTrainer:
         self._script_hooks = script_hooks
@@ -139,9 +157,44 @@ class WatchedTrainer:
         with environment.changed(RUN, ""):
             return self._within(one_pass, sources.parts_of(loader), lambda: one_pass.start(real))
 
-    def _new_pass(self, loader: Any, earlier: _WatchedPass | None) -> _WatchedPass:
-        known = self._loaders.get(loader) or _Loader(next(self._numbers), self._keys.new(loader))
-        self._loaders.put(loader, known)
+    def start_foreign(self, source: Any, real: Callable[[], Any]) -> Any:
+        """No adapter is asked, since that would run the job's code."""
+        if builders.is_fetching():
+            return real()
+        self._script_hooks.note_training()
+        proxy = foreign.Proxy(source)
+        one_pass = self._new_pass(proxy, None, source)
+        proxy.let_go()
+        start = functools.partial(one_pass.reading, real)
+        iterator = self._within(one_pass, {"loader": source}, lambda: one_pass.start(start))
+        if inspect.isgenerator(iterator):
+            self._passes.put(iterator, one_pass)
+            return self._generate(iterator)
+        if earlier := self._passes.get(iterator):
+            earlier.drop()
+        self._passes.put(iterator, one_pass)
+        if type(iterator) not in self._tapped_iterators:
+            self._tapped_iterators.add(type(iterator))
+            patches.wrap(type(iterator), "__next__", self._take_foreign)
+        return iterator
+
+    def _take_foreign(self, real: Callable[[Any], Any], /, iterator: Any) -> Any:
+        call = functools.partial(real, iterator)
+        return self.take(call, iterator) if self._reporter.is_of_this_process else call()
+
+    def _generate(self, generator: Any) -> Iterator[Any]:
+        """The class of generators cannot be tapped, so the job gets another generator."""
+        with contextlib.closing(generator), contextlib.suppress(StopIteration):
+            while True:
+                yield patches.call(self._take_foreign, next, generator)
+
+    def _new_pass(
+        self, loader: Any, earlier: _WatchedPass | None, source: Any = None
+    ) -> _WatchedPass:
+        """`source` is the foreign loader that `loader` is a proxy of."""
+        own = loader if source is None else source
+        known = self._loaders.get(own) or _Loader(next(self._numbers), self._keys.new(loader))
+        self._loaders.put(own, known)
         # The job may have changed the loader's options, but persistent workers keep the old ones.
         cell_loader = earlier.cell_loader if earlier else CellLoader(loader, known.number)
         open_passes = self._pacer.open_passes
@@ -157,14 +210,16 @@ class WatchedTrainer:
 
         def next_batch() -> Any:
             try:
-                batch = one_pass.take(real)
+                batch = one_pass.take(functools.partial(one_pass.reading, real))
             except StopIteration:
                 one_pass.end(cut_short=False)
                 raise
             one_pass.hold()
             return batch
 
-        return self._within(one_pass, torch_internals.parts_of(iterator), next_batch)
+        is_torchs = one_pass.proxy is None
+        roots = torch_internals.parts_of(iterator) if is_torchs else {"iterator": iterator}
+        return self._within(one_pass, roots, next_batch)
 
     def _within(
         self, one_pass: _WatchedPass, roots: dict[str, Any], work: Callable[[], Any]
