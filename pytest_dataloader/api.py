@@ -114,7 +114,7 @@ def _split(
     """A keyword is a setting, or else an argument of `DataLoader`, as for the fixture."""
     arguments, settings = dict(loader_args or {}), dict(keywords)
     if others := settings.keys() - DECLARED.keys():
-        from pytest_dataloader.objects.sources import LOADER_ARGUMENTS
+        from pytest_dataloader.objects.loaders.sources import LOADER_ARGUMENTS
 
         for name in others.intersection(LOADER_ARGUMENTS):
             if name in arguments:

@@ -45,14 +45,14 @@ _IN_BETWEEN = (
     "child/taps/sharing.py",
     "child/follow/iterations.py",
     "child/follow/hooks.py",
-    "child/trainer/worker_processes.py",
+    "child/trainer/children/worker_processes.py",
     "child/trainer/following.py",
-    "objects/held.py",
+    "objects/loaders/held.py",
     "compat/child_processes.py",
     "compat/loader_hooks.py",
     "compat/patches.py",
     "compat/torch_internals.py",
-    "objects/builders.py",
+    "objects/loaders/builders.py",
 )
 #: Python's own frames that only start a process or a script. They are folded, as torch's are.
 _PLUMBING = re.compile(r"multiprocessing|threading\.py|contextlib\.py|runpy|importlib|<string>")

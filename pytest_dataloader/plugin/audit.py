@@ -20,8 +20,8 @@ from pytest_dataloader.compat import loader_hooks
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.cell import cells_of, why_unavailable
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.objects import builders, sources
 from pytest_dataloader.objects.graph import is_a
+from pytest_dataloader.objects.loaders import builders, sources
 from pytest_dataloader.plugin.item_runner import ItemRunner
 from pytest_dataloader.plugin.timeouts import outside_timeout
 from pytest_dataloader.protocol.job import Job

@@ -8,8 +8,9 @@ from types import TracebackType
 
 from pytest_dataloader.compat import loader_hooks
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.objects import generators, unpacking
-from pytest_dataloader.objects.foreign import Proxy
+from pytest_dataloader.objects import generators
+from pytest_dataloader.objects.loaders import unpacking
+from pytest_dataloader.objects.loaders.foreign import Proxy
 from pytest_dataloader.protocol.job import Job
 
 

@@ -24,8 +24,8 @@ from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.places import ErrorInfo
 from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.objects import sources
 from pytest_dataloader.objects.graph import attributes, is_a, walk
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.objects.pickles import find_culprits
 from pytest_dataloader.protocol.faults import Failure, Hidden
 from pytest_dataloader.protocol.job import Job, ScriptLimits

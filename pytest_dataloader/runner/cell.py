@@ -21,7 +21,7 @@ from pytest_dataloader.model.cell import Cell, why_unavailable
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.result import LoaderFailure, Result
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Phase

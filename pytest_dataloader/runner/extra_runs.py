@@ -15,7 +15,7 @@ from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.cell import MAIN, Cell
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.faults import CudaUse, Hidden
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.plan import Plan

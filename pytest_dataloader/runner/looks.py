@@ -17,7 +17,7 @@ from pytest_dataloader.model.codes import all_codes
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.result import Finding
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.objects import samplers, sources
+from pytest_dataloader.objects.loaders import samplers, sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Experiment, Pass, Replay, Request

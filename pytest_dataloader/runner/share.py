@@ -14,7 +14,7 @@ from pytest_dataloader.checks.trace import RECENT_BATCHES, Trace
 from pytest_dataloader.model.origins import from_here
 from pytest_dataloader.model.redaction import redact_command
 from pytest_dataloader.model.units import count
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.job import Job, Target
 
 

@@ -24,7 +24,7 @@ from pytest_dataloader import hookspecs
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.cell import cells_of
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.runner.caller import Caller
 from pytest_dataloader.runner.cell import examine

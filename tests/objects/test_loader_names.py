@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_dataloader.objects.sources import purpose_of, stages_of
+from pytest_dataloader.objects.loaders.sources import purpose_of, stages_of
 
 
 @pytest.mark.parametrize(

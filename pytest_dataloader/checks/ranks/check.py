@@ -10,7 +10,7 @@ from pytest_dataloader.checks.ranks import draws, fixes, shares, shuffle
 from pytest_dataloader.checks.registry import ComparingCheck
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.objects.sources import purpose_of
+from pytest_dataloader.objects.loaders.sources import purpose_of
 from pytest_dataloader.protocol.progress import PassDone
 
 

@@ -26,7 +26,7 @@ import torch.distributed
 from pytest_dataloader.child.follow.iterations import Runner
 from pytest_dataloader.compat import child_processes, loader_hooks, patches
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import builders
+from pytest_dataloader.objects.loaders import builders
 from pytest_dataloader.protocol import descendants
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.descendants import FIRST, LINEAGE, RUN, Member, ScriptChannel

@@ -26,8 +26,8 @@ from pytest_dataloader.compat.loader_hooks import IteratorStandIn
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.objects import builders, foreign, sources
 from pytest_dataloader.objects.exceptions import current_stack, describe
+from pytest_dataloader.objects.loaders import builders, foreign, sources
 from pytest_dataloader.protocol import scripts
 from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.descendants import RUN

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import Frame
-from pytest_dataloader.objects import builders, sources
+from pytest_dataloader.objects.loaders import builders, sources
 from pytest_dataloader.protocol.job import ScriptLimits
 from pytest_dataloader.protocol.scripts import Unreached
 

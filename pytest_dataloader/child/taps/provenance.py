@@ -18,8 +18,8 @@ from pytest_dataloader.model import changes
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.model.platforms import CAN_FORK
 from pytest_dataloader.objects import named_files, records
-from pytest_dataloader.objects.foreign import Batches
 from pytest_dataloader.objects.graph import is_a
+from pytest_dataloader.objects.loaders.foreign import Batches
 from pytest_dataloader.protocol.channel import Slot
 from pytest_dataloader.protocol.faults import Provenance
 

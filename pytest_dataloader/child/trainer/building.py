@@ -20,9 +20,9 @@ from pytest_dataloader.child.trainer.following import Follower, HeldLoaders
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.compat import loader_hooks
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import builders, held, samplers, sources, unpacking
 from pytest_dataloader.objects.holdings import holdings
-from pytest_dataloader.objects.sources import Loader
+from pytest_dataloader.objects.loaders import builders, held, samplers, sources, unpacking
+from pytest_dataloader.objects.loaders.sources import Loader
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.programs import Train
 from pytest_dataloader.protocol.progress import (

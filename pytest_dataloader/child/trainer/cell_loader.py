@@ -23,16 +23,17 @@ from torch.utils.data import (
 from pytest_dataloader.child.taps import cuda
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer import conditions
-from pytest_dataloader.child.trainer.foreign_processes import ForeignGroup
-from pytest_dataloader.child.trainer.worker_processes import WorkerGroup
+from pytest_dataloader.child.trainer.children.foreign_processes import ForeignGroup
+from pytest_dataloader.child.trainer.children.worker_processes import WorkerGroup
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.places import Frame, Place
-from pytest_dataloader.objects import generators, handlers, records, samplers, snapshot, sources
-from pytest_dataloader.objects.builders import building_stack, built_at
-from pytest_dataloader.objects.foreign import Proxy
+from pytest_dataloader.objects import generators, handlers, records, snapshot
 from pytest_dataloader.objects.graph import attributes, is_a, qualified, type_name, walk
+from pytest_dataloader.objects.loaders import samplers, sources
+from pytest_dataloader.objects.loaders.builders import building_stack, built_at
+from pytest_dataloader.objects.loaders.foreign import Proxy
 from pytest_dataloader.protocol.programs import Replay, Train
 from pytest_dataloader.protocol.progress import Foreign, LoaderInfo
 

@@ -8,7 +8,7 @@ from typing import Any
 from pytest_dataloader.compat import start_methods, torch_internals
 from pytest_dataloader.compat.loader_hooks import load_in_process
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects.foreign import Proxy
+from pytest_dataloader.objects.loaders.foreign import Proxy
 from pytest_dataloader.protocol.plan import Plan
 
 

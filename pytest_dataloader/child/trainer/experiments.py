@@ -13,8 +13,9 @@ from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.objects import generators, inherited, records, samplers, sources, stores
+from pytest_dataloader.objects import generators, inherited, records, stores
 from pytest_dataloader.objects.graph import Edge
+from pytest_dataloader.objects.loaders import samplers, sources
 from pytest_dataloader.protocol.faults import Copied, Inherited
 from pytest_dataloader.protocol.progress import Counted, LastRequests, Phase
 from pytest_dataloader.protocol.samples import Stores

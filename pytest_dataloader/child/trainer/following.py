@@ -20,8 +20,8 @@ from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.compat import loader_hooks
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import foreign, held
-from pytest_dataloader.objects.sources import Loader
+from pytest_dataloader.objects.loaders import foreign, held
+from pytest_dataloader.objects.loaders.sources import Loader
 from pytest_dataloader.protocol.progress import MOST_HELD, Phase, Restarted, Turned, held_number
 
 #: Gives a loader the cell's options, under this number.

@@ -15,8 +15,9 @@ import torch
 from pytest_dataloader.child.trainer import conditions, repairs
 from pytest_dataloader.child.trainer.trainer import Trainer
 from pytest_dataloader.compat import torch_internals
-from pytest_dataloader.objects import import_effects, sources
+from pytest_dataloader.objects import import_effects
 from pytest_dataloader.objects.import_effects import Effects
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.setup import TrainerSetup
 from pytest_dataloader.system import openmp

@@ -18,14 +18,16 @@ from torch.utils.data import DataLoader
 
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.trainer import cell_loader as kept_iterators
-from pytest_dataloader.child.trainer import experiments, workers
+from pytest_dataloader.child.trainer import experiments
 from pytest_dataloader.child.trainer.building import Builder
 from pytest_dataloader.child.trainer.callbacks import Callbacks
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
+from pytest_dataloader.child.trainer.children import workers
 from pytest_dataloader.child.trainer.experiments import Rereading
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.compat import torch_internals
-from pytest_dataloader.objects import foreign, generators, snapshot, sources
+from pytest_dataloader.objects import generators, snapshot
+from pytest_dataloader.objects.loaders import foreign, sources
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.programs import Pass, Train
 from pytest_dataloader.protocol.progress import Phase

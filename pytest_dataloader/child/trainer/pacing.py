@@ -13,8 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import group, leftovers, meters, workers
+from pytest_dataloader.child.trainer import group, meters
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
+from pytest_dataloader.child.trainer.children import leftovers, workers
 from pytest_dataloader.child.trainer.meters import MemoryMeter, ShmMeter
 from pytest_dataloader.child.trainer.quiet import QuietStep
 from pytest_dataloader.compat import torch_internals

@@ -23,8 +23,9 @@ from pytest_dataloader.child.trainer.quiet import QuietStep
 from pytest_dataloader.compat import loader_hooks, process_state, resource_tracker
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.objects import builders, generators, sources, unpacking
+from pytest_dataloader.objects import generators
 from pytest_dataloader.objects.exceptions import describe
+from pytest_dataloader.objects.loaders import builders, sources, unpacking
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.descendants import FIRST, ScriptChannel
 from pytest_dataloader.protocol.faults import Failure, Surfaced

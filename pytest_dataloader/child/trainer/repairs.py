@@ -25,8 +25,8 @@ import torch
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.compat import process_state, torch_internals
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import foreign, sources
 from pytest_dataloader.objects.graph import is_a, is_tensor, walk
+from pytest_dataloader.objects.loaders import foreign, sources
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.system import descriptors, openmp
 

@@ -23,8 +23,8 @@ from pytest_dataloader.child.trainer import group
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import samplers, sources
 from pytest_dataloader.objects.graph import attributes, is_a
+from pytest_dataloader.objects.loaders import samplers, sources
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.descendants import ScriptChannel
 from pytest_dataloader.protocol.programs import Train

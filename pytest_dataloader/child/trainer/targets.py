@@ -17,7 +17,7 @@ from typing import Any
 from pytest_dataloader.model.errors import UsageError, suggest
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.redaction import remember
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.job import Job, Target
 
 _MOST_SUGGESTED = 30

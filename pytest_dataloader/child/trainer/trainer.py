@@ -25,22 +25,17 @@ from pytest_dataloader.child.taps.install import join_run
 from pytest_dataloader.child.taps.reporter import current_reporter
 from pytest_dataloader.child.taps.sample_hooks import SampleHooks
 from pytest_dataloader.child.taps.unfinished import Killer
-from pytest_dataloader.child.trainer import (
-    foreign_processes,
-    group,
-    repairs,
-    targets,
-    worker_processes,
-    workers,
-)
+from pytest_dataloader.child.trainer import group, repairs, targets
 from pytest_dataloader.child.trainer.callbacks import CallbackFailed
+from pytest_dataloader.child.trainer.children import foreign_processes, worker_processes, workers
 from pytest_dataloader.child.trainer.pacing import Pacer
 from pytest_dataloader.child.trainer.referee import PlainObserver
 from pytest_dataloader.child.trainer.script_pacing import ScriptObserver
 from pytest_dataloader.compat import process_state, resource_tracker
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.platforms import CAN_FORK
-from pytest_dataloader.objects import generators, open_files, sources
+from pytest_dataloader.objects import generators, open_files
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.descendants import FIRST, RUN
 from pytest_dataloader.protocol.faults import Surfaced
 from pytest_dataloader.protocol.job import Job, Script
@@ -51,7 +46,7 @@ from pytest_dataloader.system.shm import emulated
 from pytest_dataloader.system.streams import flush_streams
 
 if CAN_FORK:
-    from pytest_dataloader.child.trainer import warm_spawn
+    from pytest_dataloader.child.trainer.children import warm_spawn
 
 
 class Trainer:

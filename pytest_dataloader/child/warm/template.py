@@ -65,7 +65,7 @@ def _import_all(preload: Sequence[str]) -> Ready:
     gc.disable()
     with patches.wrap(type(os.environ), "__getitem__", note):
         # A worker unpickles the trainer's process object, so that module is needed too.
-        from pytest_dataloader.child.trainer import worker_processes  # noqa: F401
+        from pytest_dataloader.child.trainer.children import worker_processes  # noqa: F401
         from pytest_dataloader.child.warm import worker  # noqa: F401
         from pytest_dataloader.compat import torch_internals
 

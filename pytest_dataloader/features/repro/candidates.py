@@ -26,7 +26,7 @@ from pytest_dataloader.features.repro.script import ReproScript
 from pytest_dataloader.model.origins import from_here
 from pytest_dataloader.model.redaction import printable, redact
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.job import Target
 
 _STANDALONE_STYLES = (

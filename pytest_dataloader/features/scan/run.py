@@ -26,7 +26,7 @@ from pytest_dataloader.model.output_paths import refuse_inputs
 from pytest_dataloader.model.redaction import redact, redact_command
 from pytest_dataloader.model.result import LoaderFailure
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.job import Job, Target
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.progress import Answer

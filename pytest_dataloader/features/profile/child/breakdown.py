@@ -26,7 +26,8 @@ from pytest_dataloader.features.profile.messages import Breakdown
 from pytest_dataloader.features.profile.result import SlowSample
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.origins import origin_of
-from pytest_dataloader.objects import records, sources, structure
+from pytest_dataloader.objects import records, structure
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.objects.records import plain_request
 from pytest_dataloader.protocol.channel import TRAINER, Channel
 from pytest_dataloader.protocol.programs import Request

@@ -18,8 +18,8 @@ from pytest_dataloader.features.profile.result import Trial
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.units import count
-from pytest_dataloader.objects import sources
 from pytest_dataloader.objects.exceptions import describe
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.progress import Answer, Doing
 from pytest_dataloader.system import cgroups
 

@@ -25,7 +25,7 @@ from pytest_dataloader.features.profile.messages import Tune
 from pytest_dataloader.features.profile.result import Trial
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.errors import UsageError
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.protocol.channel import Channel
 from pytest_dataloader.protocol.plan import Plan
 from pytest_dataloader.protocol.programs import Request

@@ -19,7 +19,7 @@ from pytest_dataloader.features.repro.child.syntax import Unwritable
 from pytest_dataloader.features.repro.child.write_objects import arguments_of
 from pytest_dataloader.features.repro.child.writer import ValueWriter
 from pytest_dataloader.features.repro.messages import Case, Draft, Extract, Style
-from pytest_dataloader.objects import samplers, sources
+from pytest_dataloader.objects.loaders import samplers, sources
 from pytest_dataloader.protocol.job import CALLBACKS, Job
 from pytest_dataloader.protocol.progress import Answer
 

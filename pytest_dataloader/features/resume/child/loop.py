@@ -26,9 +26,10 @@ from pytest_dataloader.features.resume.messages import (
     SaveStates,
 )
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import fingerprints, foreign, generators, pickles
+from pytest_dataloader.objects import fingerprints, generators, pickles
 from pytest_dataloader.objects.exceptions import describe
-from pytest_dataloader.objects.sources import Loader
+from pytest_dataloader.objects.loaders import foreign
+from pytest_dataloader.objects.loaders.sources import Loader
 from pytest_dataloader.protocol.job import Job
 
 

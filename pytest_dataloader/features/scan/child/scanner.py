@@ -36,9 +36,9 @@ from pytest_dataloader.model.output_paths import is_same_file, refuse_inputs
 from pytest_dataloader.model.platforms import QUICKEST_START
 from pytest_dataloader.model.redaction import redact
 from pytest_dataloader.objects import handlers
-from pytest_dataloader.objects.foreign import HOOK, Proxy
 from pytest_dataloader.objects.graph import is_a
-from pytest_dataloader.objects.sources import Loader
+from pytest_dataloader.objects.loaders.foreign import HOOK, Proxy
+from pytest_dataloader.objects.loaders.sources import Loader
 from pytest_dataloader.protocol.channel import READERS
 from pytest_dataloader.protocol.job import Job
 from pytest_dataloader.protocol.progress import Answer

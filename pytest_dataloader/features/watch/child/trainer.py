@@ -19,13 +19,13 @@ from pytest_dataloader.child.follow.hooks import ScriptHooks
 from pytest_dataloader.child.follow.loaders import LoaderKeys
 from pytest_dataloader.child.taps.install import join_run
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import worker_processes, workers
 from pytest_dataloader.child.trainer.cell_loader import CellLoader
+from pytest_dataloader.child.trainer.children import worker_processes, workers
 from pytest_dataloader.child.trainer.pacing import PacedPass, Pacer
 from pytest_dataloader.compat import loader_hooks, patches, torch_internals
 from pytest_dataloader.model import changes
-from pytest_dataloader.objects import builders, foreign, sources
 from pytest_dataloader.objects.exceptions import current_stack, describe
+from pytest_dataloader.objects.loaders import builders, foreign, sources
 from pytest_dataloader.objects.side_table import SideTable
 from pytest_dataloader.protocol.descendants import RUN
 from pytest_dataloader.protocol.faults import Surfaced

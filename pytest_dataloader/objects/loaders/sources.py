@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from pytest_dataloader.model.adapter import Adapter
 from pytest_dataloader.model.errors import UsageError, suggest
 from pytest_dataloader.model.settings import DECLARED
-from pytest_dataloader.objects import foreign, held
 from pytest_dataloader.objects.graph import is_a, safe_repr, walk
-from pytest_dataloader.objects.held import is_loader as is_loader
+from pytest_dataloader.objects.loaders import foreign, held
+from pytest_dataloader.objects.loaders.held import is_loader as is_loader
 from pytest_dataloader.protocol.job import Job, Script, Target
 
 FORMS = "a dataset, one or several loaders, or a function of no arguments that returns those"

@@ -23,12 +23,12 @@ from typing import Any
 from pytest_dataloader.child import worker
 from pytest_dataloader.child.taps import queues
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import workers
+from pytest_dataloader.child.trainer.children import workers
 from pytest_dataloader.compat import child_processes, patches, torch_internals
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.places import Place
 from pytest_dataloader.model.platforms import CAN_FORK
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 from pytest_dataloader.objects.pickles import find_culprits
 from pytest_dataloader.objects.side_table import SideTable
 from pytest_dataloader.protocol import descendants
@@ -38,7 +38,7 @@ from pytest_dataloader.protocol.progress import Phase, WaitedForExit
 from pytest_dataloader.protocol.setup import ProcessSetup
 
 if CAN_FORK:
-    from pytest_dataloader.child.trainer import warm_spawn
+    from pytest_dataloader.child.trainer.children import warm_spawn
 
 #: A wait for a worker's exit is told of if it takes longer, and shows progress this often.
 _LONG_WAIT = 0.25

@@ -11,9 +11,9 @@ from torch.utils import data
 from pytest_dataloader.compat import torch_internals
 from pytest_dataloader.model.origins import origin_of
 from pytest_dataloader.model.places import Frame
-from pytest_dataloader.objects import sources
-from pytest_dataloader.objects.foreign import Proxy
 from pytest_dataloader.objects.graph import attributes, is_a, walk
+from pytest_dataloader.objects.loaders import sources
+from pytest_dataloader.objects.loaders.foreign import Proxy
 from pytest_dataloader.protocol.progress import Feed, Sampling
 
 #: A sampler whose `__iter__` uses one of these names draws its order.

@@ -11,7 +11,7 @@ import socket
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import leftovers
+from pytest_dataloader.child.trainer.children import leftovers
 from pytest_dataloader.compat import patches
 from pytest_dataloader.model import changes
 from pytest_dataloader.model.places import Place

@@ -18,8 +18,8 @@ from pytest_dataloader.compat.loader_hooks import hooked, hooked_foreign
 from pytest_dataloader.model.origins import is_fetcher, origin_of
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.objects.exceptions import current_stack
-from pytest_dataloader.objects.foreign import Proxy
 from pytest_dataloader.objects.graph import attributes, is_a, qualified, walk
+from pytest_dataloader.objects.loaders.foreign import Proxy
 from pytest_dataloader.objects.side_table import SideTable
 
 _stacks: SideTable[tuple[tuple[Any, ...], ...]] = SideTable()

@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from pytest_dataloader.model.adapter import Adapter
 from pytest_dataloader.model.errors import UsageError
 from pytest_dataloader.model.settings import Settings
-from pytest_dataloader.objects import foreign, held, sources
 from pytest_dataloader.objects.graph import is_a, safe_repr, type_name
-from pytest_dataloader.objects.sources import Loader
+from pytest_dataloader.objects.loaders import foreign, held, sources
+from pytest_dataloader.objects.loaders.sources import Loader
 from pytest_dataloader.protocol.job import Job
 
 #: torch refuses these arguments without workers.

@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_dataloader.child.taps.reporter import current_reporter
-from pytest_dataloader.child.trainer import workers
-from pytest_dataloader.child.trainer.worker_processes import WorkerGroup, reading
+from pytest_dataloader.child.trainer.children import workers
+from pytest_dataloader.child.trainer.children.worker_processes import WorkerGroup, reading
 from pytest_dataloader.compat import child_processes
 from pytest_dataloader.model import changes
 from pytest_dataloader.objects.graph import is_a

@@ -1,0 +1,1 @@
+"""How a trainer starts, counts and watches the processes of its loaders."""

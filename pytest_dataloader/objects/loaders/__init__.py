@@ -1,0 +1,1 @@
+"""What kind of thing a source is, the loaders in it, and where each was built."""
