@@ -23,7 +23,7 @@ import torch
 
 import pytest_dataloader
 from pytest_dataloader.compat import torch_internals
-from pytest_dataloader.objects import sources
+from pytest_dataloader.objects.loaders import sources
 
 CORPORA = ("corpus", "corpus-next", "corpus-open")
 #: The plugin's name for each argument of `DataLoader` that is a setting of its own.
