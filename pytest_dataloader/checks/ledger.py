@@ -25,6 +25,8 @@ from pytest_dataloader.protocol.samples import Fingerprints
 _MUCH_LONGER = 1.5
 #: Pure noise correlates by this many standard errors once in 30,000 times.
 _BEYOND_CHANCE = 4
+#: A text or an array that comes more often than this, on average, may be a mere label.
+_MOST_COPIES = 4
 #: A finding lists no more ids or indices than this, and counts the rest.
 MOST_LISTED = 1000
 
@@ -153,7 +155,8 @@ class Identity:
         anchored = named or any(evidence.stays_near(pairs, field) for field in noisy)
         if not evidence.mostly_distinct(keys):
             pairs = list(zip(first, second, strict=False))
-        is_data = not all(_is_running_number(first, field) for field in fields)
+        are_records = named and len(by_key) >= max(evidence.ENOUGH, len(keys) / _MOST_COPIES)
+        is_data = are_records or not all(_is_running_number(first, field) for field in fields)
         countable = whole and (is_data or any(_follows(pairs, field) for field in noisy))
         return cls(fields, anchored and evidence.mostly_distinct(keys), countable)
 

@@ -38,6 +38,7 @@ from pytest_dataloader.protocol.progress import (
 )
 from pytest_dataloader.protocol.samples import (
     Attributes,
+    FirstDraws,
     Generators,
     LateDraw,
     Samples,
@@ -255,7 +256,7 @@ class Trace:
             return [e for e in events if e.place.loader == loader and e.place.epoch < epochs]
 
         recorded: dict[type, list[Any]] = {
-            kind: own(self.all(kind)) for kind in (Rows, Generators, Attributes)
+            kind: own(self.all(kind)) for kind in (Rows, Generators, FirstDraws, Attributes)
         }
         recorded[LateDraw] = [e for e in self.all(LateDraw) if e.fetch.place.loader == loader]
         return replace(

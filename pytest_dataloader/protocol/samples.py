@@ -93,6 +93,18 @@ class LateDraw:
     paths: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class FirstDraws:
+    """A stream's generator that stood still during the first fetch, and has drawn since."""
+
+    place: Place
+    path: str
+    #: The worker's samples before the first for which it drew.
+    samples_before: int
+    #: Its states after its first two such samples. Workers' batches need not end at the same draw.
+    states: tuple[int, ...]
+
+
 class Shareable(NamedTuple):
     """A changing attribute whose old and new values would fit one shared tensor."""
 

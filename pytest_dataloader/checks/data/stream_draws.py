@@ -7,6 +7,7 @@ then disturbed in an extra run, to see whether it decides a field's content or o
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from pytest_dataloader.checks.data.stream_runs import StreamRuns
 from pytest_dataloader.checks.evidence import FEWEST, Differences, History, overlap, values
 from pytest_dataloader.checks.ledger import Ledger
 from pytest_dataloader.model.result import Finding
-from pytest_dataloader.protocol.samples import Fingerprints
+from pytest_dataloader.protocol.samples import Fingerprints, FirstDraws
 
 #: Telling generators apart takes extra runs for each, so it is done for no more than this many.
 _MOST_TOLD_APART = 6
@@ -30,11 +31,13 @@ def between_workers(runs: StreamRuns) -> Finding | None:
         for path, copies in evidence.histories(runs.real, 0, local=True).items()
         if any(draw_alike(*pair) for pair in itertools.combinations(copies.values(), 2))
     ]
-    if not generators or not (field := drawn_field(runs, generators)):
+    late = _late_and_alike(runs)
+    generators = list(dict.fromkeys([*generators, *(each.path for each in late)]))
+    if not generators or not (field := drawn_field(runs, generators, late)):
         return None
     if 1 < len(generators) <= _MOST_TOLD_APART:
         generators = _without_shuffles(runs, generators, field) or generators
-    proof = f"It is in the same state in each worker after every batch, and it decides {field}."
+    proof = f"It goes through the same states in each worker, and it decides {field}."
     return randomness.duplicated(runs.real, generators, field, proof)
 
 
@@ -43,6 +46,20 @@ def draw_alike(one: History, other: History) -> bool:
     if 2 not in one or one.get(1) == one[2]:
         return False
     return one.get(1) == other.get(1) and one[2] == other.get(2)
+
+
+def _late_and_alike(runs: StreamRuns) -> list[FirstDraws]:
+    """The copies of generators that draw only in a later part of the stream, as in a chain."""
+    draws = runs.real.all(FirstDraws)
+    copies = Counter((each.path, each.states) for each in draws)
+    return [each for each in draws if copies[each.path, each.states] > 1]
+
+
+def _heads(runs: StreamRuns, late: Sequence[FirstDraws]) -> list[Fingerprints]:
+    """Each worker's first samples, from where these generators began to draw."""
+    begin = {each.place.worker: each.samples_before for each in reversed(late)}
+    shares = runs.got.shares.items()
+    return [row for (_, worker), rows in shares for row in rows[begin.get(worker, 0) :][:FEWEST]]
 
 
 def _without_shuffles(runs: StreamRuns, generators: list[str], field: str) -> list[str]:
@@ -73,7 +90,9 @@ def _is_reordered(one: Sequence[Fingerprints], other: Sequence[Fingerprints]) ->
     return False
 
 
-def drawn_field(runs: StreamRuns, generators: list[str]) -> str | None:
+def drawn_field(
+    runs: StreamRuns, generators: list[str], late: Sequence[FirstDraws] = ()
+) -> str | None:
     """A field whose content, and not just whose order, these generators decide."""
     disturbed = runs.again(replace(runs.same, disturb=tuple(generators)))
     noise = evidence.differences_in_epoch(runs.reference, runs.again(runs.same), 0)
@@ -86,7 +105,7 @@ def drawn_field(runs: StreamRuns, generators: list[str]) -> str | None:
     pairs = list(zip(runs.first.rows, shaken, strict=False))
     varying = ledger.varying([row.fields for row in runs.first.rows])
     keeps_order = any(field not in changed and field not in noise for field in varying)
-    heads = [sample for share in runs.shares for sample in share[:FEWEST]]
+    heads = _heads(runs, late)
     for field in evidence.often(changed):
         ours = values(runs.first.rows, field)
         # Workers that take turns at one shared stream give main's own samples.
@@ -96,8 +115,8 @@ def drawn_field(runs: StreamRuns, generators: list[str]) -> str | None:
         is_content = (
             runs.first.whole or keeps_order or evidence.stays_near(pairs, field) or runs.twins
         )
-        since = changed[field][0]
-        is_new = overlap(ours[since:], values(shaken[since:], field)) < _NEW_VALUES
+        drawn = slice(changed[field][0], changed[field][-1] + 1)
+        is_new = overlap(ours[drawn], values(shaken[drawn], field)) < _NEW_VALUES
         if is_new and is_content and not by_turns:
             return field
     return None

@@ -169,15 +169,22 @@ def _are_distinct(counts: Comparison) -> bool:
     return counts.identity == BY_ID or mostly_distinct(list(counts.want.elements()))
 
 
+def _are_whole_copies(counts: Comparison, workers: int) -> bool:
+    """Whether each worker gave all of the stream, or all of one of its parts.
+
+    Where main has repeats too, workers may rightly draw other ones, so nothing less counts.
+    """
+    is_exact = all(counts.have[key] in (n, n * workers) for key, n in counts.want.items())
+    return is_exact and len(counts.extra) >= min(evidence.ENOUGH, len(counts.want))
+
+
 def _by_counts(runs: StreamRuns, counts: Comparison, unpack: _Unpack, slack: int) -> Finding | None:
     """`slack` is how many samples the workers may rightly lose."""
     have, want = counts.have, counts.want
     # What has not come yet is lost only if the workers reached their ends.
     extra, lost = counts.extra, counts.lost if runs.got.whole else Counter[int]()
-    if extra and not _are_distinct(counts):
-        # Where main has repeats too, workers may rightly draw other ones. Only whole copies count.
-        if have != Counter({key: times * runs.workers for key, times in want.items()}):
-            return None
+    if extra and not (_are_distinct(counts) or _are_whole_copies(counts, runs.workers)):
+        return None
     if not extra and lost.total() <= slack:
         return None
     wrong = extra.total() + lost.total()

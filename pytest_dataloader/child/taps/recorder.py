@@ -24,6 +24,7 @@ from pytest_dataloader.protocol.progress import host_of
 from pytest_dataloader.protocol.samples import (
     Attributes,
     Fingerprints,
+    FirstDraws,
     Generators,
     LateDraw,
     Samples,
@@ -62,8 +63,10 @@ class Recorder:
         self._has_parts = records.is_view(roots["dataset"])
         self._is_own_run = isinstance(plan.program, Train)
         #: The digests of the stored generators that have not drawn in the first fetch.
-        self._idle: dict[str, int] | None = None
+        self._idle: dict[str, int] = {}
         self._late_draws = 0
+        #: Of a stream's idle generators, those that have drawn for one sample.
+        self._first_draws: dict[str, FirstDraws] = {}
         #: What the stream's `__iter__` has returned.
         self.stream: Any = None
         self._homes = generators.Homes(roots)
@@ -128,18 +131,32 @@ class Recorder:
         if place.fetch > 1:
             return
         stored = {path: digests[path] for path in self._stored}
-        idle = stored.items() if self._idle is None else stored.items() & self._idle.items()
+        idle = stored.items() & self._idle.items() if place.fetch else stored.items()
         self._idle = dict(sorted(idle)[:_MOST_IDLE])
 
-    def _note_late_draws(self) -> None:
+    def _idle_now(self) -> dict[str, int]:
         """A generator may belong to a part of the dataset that the first fetch did not reach."""
+        place = self._batch.place
+        is_wanted = self._is_own_run and self._reporter.in_worker and not place.epoch
+        if not (is_wanted and place.fetch and self._idle):
+            return {}
+        paths = self._idle.keys() & self._stored.keys()
+        return generators.digests({path: self._stored[path] for path in paths})
+
+    def _note_first_draws(self) -> None:
+        for path, state in self._idle_now().items():
+            if state == self._idle[path]:
+                continue
+            self._idle[path] = state
+            if first := self._first_draws.get(path):
+                self._reporter.emit(replace(first, states=(*first.states, state)))
+                del self._idle[path]
+            else:
+                self._first_draws[path] = FirstDraws(self._batch.place, path, self._count, (state,))
+
+    def _note_late_draws(self) -> None:
         batch = self._batch
-        is_wanted = self._is_own_run and self._reporter.in_worker and not batch.place.epoch
-        if not (is_wanted and self._idle and batch.request is not None):
-            return
-        now = generators.digests(
-            {path: self._stored[path] for path in self._idle.keys() & self._stored.keys()}
-        )
+        now = {} if self.stream is not None or batch.request is None else self._idle_now()
         if paths := tuple(path for path in now if now[path] != self._idle[path]):
             fetch = Samples(batch.place, batch.request, batch.indices, ({},) * len(batch.indices))
             self._reporter.emit(LateDraw(fetch, paths))
@@ -181,6 +198,7 @@ class Recorder:
     def add_streamed(self, sample: Any) -> None:
         if not self._record.streamed or self._written >= MOST_ROWS:
             return
+        self._note_first_draws()
         self._count += 1
         is_brief = self._count > self._record.streamed
         self._read.append(fingerprints.fingerprints_of(sample, brief=is_brief))
@@ -230,5 +248,5 @@ class Recorder:
         self._use_threads(self._trainers_threads)
         if self._on and place.fetch < _TRACKED_FETCHES:
             self._read_generators(replace(place, fetch=place.fetch + 1))
-        if self._on and place.fetch:
+        if self._on:
             self._note_late_draws()
