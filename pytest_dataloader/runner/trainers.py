@@ -14,7 +14,6 @@ from collections.abc import Callable
 from pytest_dataloader.checks.trace import Trace
 from pytest_dataloader.model.places import ErrorInfo
 from pytest_dataloader.model.statuses import was_chosen
-from pytest_dataloader.objects import handlers
 from pytest_dataloader.protocol import descendants, signals
 from pytest_dataloader.protocol.channel import TRAINER, Channel, Slot
 from pytest_dataloader.protocol.descendants import Member
@@ -38,6 +37,9 @@ _EXIT_BASES = ("builtins.SystemExit", "builtins.BaseException", "builtins.object
 
 
 def _may_be_retrying(state: ProcessState, trace: Trace) -> bool:
+    # That module imports torch, and the controller of a watched command must start without it.
+    from pytest_dataloader.objects import handlers
+
     has_handler = any(handlers.handlers_at(frame.file, frame.line) for frame in state.frames)
     return state.phase == Phase.FETCH and (has_handler or trace.loader.may_hide_errors)
 

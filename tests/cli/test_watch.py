@@ -272,3 +272,9 @@ def test_what_is_kept_does_not_grow(tmp_path):
     assert process.batches == 3000 and trace.failures == []
     assert max(map(len, (trace.loaders, trace.passes, trace.batches_from))) < 100
     assert 512 * os.stat(writer.own_path("events")).st_blocks < MIB // 4
+
+
+def test_the_command_does_not_wait_for_an_import_of_torch():
+    code = "import sys; from pytest_dataloader.cli import main; main(['watch', '--', 'true']); "
+    code += "sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
