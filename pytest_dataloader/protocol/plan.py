@@ -8,6 +8,9 @@ from pytest_dataloader.model.cell import Cell
 from pytest_dataloader.model.settings import Settings
 from pytest_dataloader.protocol.programs import Experiment, Program, Record, Replay, Train
 
+#: Made once, since every fetch asks for it.
+_NO_CHANGES = Replay()
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -42,7 +45,7 @@ class Plan:
     @property
     def replay(self) -> Replay:
         """The changes of an extra run. In any other run there are none."""
-        return self.program if isinstance(self.program, Replay) else Replay()
+        return self.program if isinstance(self.program, Replay) else _NO_CHANGES
 
     @property
     def experiment(self) -> Experiment:
