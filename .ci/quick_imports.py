@@ -3,9 +3,11 @@
 Half of that time goes to collecting garbage, while importing and again at exit, and next to
 nothing is freed. `.ci/run` puts this file into its environments, with a `.pth` file that imports
 it. Benchmarks must run without it, since it speeds up the baselines that users would really have.
+A test that looks at the collector itself sets PLAIN_IMPORTS.
 """
 
 import gc
+import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -38,4 +40,5 @@ class Finder:
         return spec
 
 
-sys.meta_path.insert(sys.meta_path.index(PathFinder), Finder())
+if "PLAIN_IMPORTS" not in os.environ:
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), Finder())

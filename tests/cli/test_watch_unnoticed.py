@@ -19,7 +19,9 @@ def run(*words, **options):
 @pytest.mark.parametrize(
     "starts", [("main", "fork"), pytest.param(("spawn", "forkserver"), marks=slow)], ids="-".join
 )
-def test_a_job_sees_the_same_with_and_without_watch(project, starts):
+def test_a_job_sees_the_same_with_and_without_watch(project, monkeypatch, starts):
+    # The job counts the frozen objects, and CI would freeze some for its speed.
+    monkeypatch.setenv("PLAIN_IMPORTS", "1")
     alone, watched = (run(*before, sys.executable, JOBS, *starts) for before in ([], WATCH))
     assert alone.returncode == 0, alone.stderr
     assert watched.stdout.splitlines() == alone.stdout.splitlines()
