@@ -19,7 +19,7 @@ from pytest_dataloader.model.origins import is_fetcher, origin_of
 from pytest_dataloader.model.places import Frame
 from pytest_dataloader.objects.exceptions import current_stack
 from pytest_dataloader.objects.graph import attributes, is_a, qualified, walk
-from pytest_dataloader.objects.loaders.foreign import Proxy
+from pytest_dataloader.objects.loaders.foreign import source_of
 from pytest_dataloader.objects.side_table import SideTable
 
 _stacks: SideTable[tuple[tuple[Any, ...], ...]] = SideTable()
@@ -44,8 +44,7 @@ def noting_builders(on_built: Callable[[Any], object] | None = None) -> Iterator
 
 
 def building_stack(loader: Any) -> tuple[tuple[Any, ...], ...]:
-    source = loader.source if is_a(loader, Proxy) else loader
-    return _stacks.get(source) or ()
+    return _stacks.get(source_of(loader)) or ()
 
 
 def built_at(loader: Any) -> Frame | None:

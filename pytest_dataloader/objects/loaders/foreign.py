@@ -91,6 +91,11 @@ class ThroughProxy(IteratorStandIn):
         return bool(self._real)
 
 
+def source_of(loader: Any) -> Any:
+    """The user's own loader, which a proxy only stands for."""
+    return loader.source if is_a(loader, Proxy) else loader
+
+
 def iterable_of(outer: Any, inner: Any) -> Any:
     """What a loop with taps iterates."""
     return inner if is_a(inner, Proxy) else outer

@@ -163,7 +163,7 @@ class WatchedTrainer:
             return real()
         self._script_hooks.note_training()
         proxy = foreign.Proxy(source)
-        one_pass = self._new_pass(proxy, None, source)
+        one_pass = self._new_pass(proxy, None)
         proxy.let_go()
         start = functools.partial(one_pass.reading, real)
         iterator = self._within(one_pass, {"loader": source}, lambda: one_pass.start(start))
@@ -188,11 +188,8 @@ class WatchedTrainer:
             while True:
                 yield patches.call(self._take_foreign, next, generator)
 
-    def _new_pass(
-        self, loader: Any, earlier: _WatchedPass | None, source: Any = None
-    ) -> _WatchedPass:
-        """`source` is the foreign loader that `loader` is a proxy of."""
-        own = loader if source is None else source
+    def _new_pass(self, loader: Any, earlier: _WatchedPass | None) -> _WatchedPass:
+        own = foreign.source_of(loader)
         known = self._loaders.get(own) or _Loader(next(self._numbers), self._keys.new(loader))
         self._loaders.put(own, known)
         # The job may have changed the loader's options, but persistent workers keep the old ones.
