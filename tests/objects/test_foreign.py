@@ -196,3 +196,26 @@ def test_the_manuals_adapter_works_in_a_conftest(project):
         project.write(code, name)
     project.pytest("--dl-start=main,fork", "--dl-workers=3").assert_outcomes(passed=2)
     assert [(run["cell"]["workers"], run["caveats"]) for run in project.runs] == [(0, []), (3, [])]
+
+
+def serve_two_epochs(asked, out):
+    out.put(asked.get())
+    asked.get()
+    os.abort()
+
+
+class KeepsItsProcess:
+    process = None
+
+    def __iter__(self):
+        if not self.process:
+            self.queues = multiprocessing.Queue(), multiprocessing.Queue()
+            self.process = multiprocessing.Process(target=serve_two_epochs, args=self.queues)
+            self.process.start()
+        self.queues[0].put(1)
+        yield self.queues[1].get()
+
+
+def test_a_process_that_is_kept_for_the_next_epoch_is_followed_there(find):
+    found = find("worker-crash", KeepsItsProcess(), settings={"epochs": 2, "stall": 2})
+    assert "in serve_two_epochs" in found.text

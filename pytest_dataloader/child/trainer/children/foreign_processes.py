@@ -47,7 +47,9 @@ class ForeignGroup(WorkerGroup):
 
     def end_epoch(self) -> None:
         """A loader may end its processes in any way, once it has given its batches."""
-        reading.pop(self._number, None)
+        if not reading.pop(self._number, None):
+            # The epoch has been ended already, and those excused then must not be forgotten.
+            return
         self._excused = [each for each in workers.working() if each.loader == self._number]
         for each in self._excused:
             each.slot.dismissed = True
